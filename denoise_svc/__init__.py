@@ -1,0 +1,1 @@
+"""The denoise service: advances every live request by one step a tick."""

@@ -1,0 +1,1 @@
+"""The denoiser halves. Each module offers its class as `Pipeline`."""

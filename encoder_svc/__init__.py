@@ -1,0 +1,1 @@
+"""The encoder service: text or token IDs in, embeddings out."""

@@ -1,0 +1,1 @@
+"""The encoder halves. Each module offers its class as `Pipeline`."""

@@ -1,0 +1,112 @@
+"""Where a stage computes, and how tensors get there and back."""
+
+import os
+import resource
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from flowtick import tensors
+from flowtick.errors import invalid, quote
+from flowtick.options import GIB, ModelOptions
+
+
+def to_torch(array: np.ndarray) -> torch.Tensor:
+    """A tensor that shares a writable array's memory, or holds a copy of a read-only one's."""
+    array = array if array.flags.writeable else array.copy()
+    if array.dtype == tensors.BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU allocator raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    deterministic: bool = False
+
+    @classmethod
+    def choose(cls, options: ModelOptions, replica: int = 0) -> "Placement":
+        """Resolve the flags, and set this process up to match."""
+        name = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        cards = torch.cuda.device_count()
+        if name == "cuda" and cards:
+            name = f"cuda:{replica % cards}"
+        if name not in (present := ["cpu", *(f"cuda:{index}" for index in range(cards))]):
+            raise invalid("device", f"this machine has no {quote(name)}; use {' or '.join(present)}")
+        half = options.dtype in ("bfloat16", "bf16") if options.dtype else name != "cpu"
+        if options.threads:
+            torch.set_num_threads(options.threads)
+        if options.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.backends.cudnn.deterministic = True
+        placement = cls(torch.device(name), torch.bfloat16 if half else torch.float32, options.deterministic)
+        placement.enter_thread()
+        return placement
+
+    @property
+    def cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def enter_thread(self) -> None:
+        """Call first on a thread that runs a model: these settings belong to the thread."""
+        torch.set_grad_enabled(False)
+        # oneDNN reads the thread count from OpenMP, which learns it only when torch is asked.
+        torch.set_num_threads(torch.get_num_threads())
+        if self.cuda:
+            torch.cuda.set_device(self.device)
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Copy from the host without waiting for the device."""
+        return (tensor.pin_memory() if self.cuda else tensor).to(self.device, non_blocking=True)
+
+    def download(self, outputs: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
+        """Copy finished tensors to the host, on a stream of their own, so that ticks go on meanwhile."""
+        if self.cuda:
+            with torch.cuda.stream(stream := torch.cuda.Stream(self.device)):
+                outputs = {
+                    name: torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, True)
+                    for name, tensor in outputs.items()
+                }
+            stream.synchronize()
+        return {name: tensors.as_array(tensor) for name, tensor in outputs.items()}
+
+    def free_bytes(self) -> int:
+        if self.cuda:
+            idle = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+            return torch.cuda.mem_get_info(self.device)[0] + idle
+        free = psutil.virtual_memory().available
+        cap = Path("/sys/fs/cgroup/memory.max")  # a container's limit
+        if cap.exists() and (limit := cap.read_text().strip()).isdigit():
+            return min(free, int(limit) - psutil.Process().memory_info().rss)
+        return free
+
+    def peak_megabytes(self) -> float:
+        if self.cuda:
+            return torch.cuda.max_memory_allocated(self.device) / 2**20
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+    def require_room(self, parameters: int) -> None:
+        """Refuse a model that cannot fit, before any of it is read."""
+        needed, free = parameters * self.dtype.itemsize, self.free_bytes()
+        if needed > free:
+            remedy = "--dtype bfloat16" if self.dtype == torch.float32 else "--offload-modulation, --encoder-device"
+            raise invalid(
+                "model",
+                f"needs {needed / GIB:.1f} GiB in {self.dtype_name}, and {self.device} has {free / GIB:.1f} GiB free; "
+                f"use {remedy} or a device with more memory",
+            )

@@ -1,0 +1,148 @@
+"""Every flag of the services, declared once. `flowtick serve` and `flowtick.serve` take them and pass them on."""
+
+import argparse
+import dataclasses
+import math
+import os
+import typing
+from dataclasses import dataclass
+from typing import Any, Self
+
+from flowtick.errors import invalid, quote
+
+MIB, GIB = 2**20, 2**30
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+TOKEN_VARIABLE = "FLOWTICK_TOKEN"
+
+
+def flag(default: Any, text: str, *, choices: tuple[str, ...] | None = None, least: float = 1) -> Any:
+    """A field that is also a flag. `least` is a number's lowest value."""
+    return dataclasses.field(default=default, metadata={"help": text, "choices": choices, "least": least})
+
+
+@dataclass(frozen=True)
+class Options:
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, kind, rules = getattr(self, field.name), _kind(field), field.metadata
+            if value is None and field.default is None:
+                continue
+            if isinstance(value, os.PathLike) and kind is str:
+                object.__setattr__(self, field.name, os.fspath(value))
+            elif type(value) is not kind and not (kind is float and type(value) is int):
+                raise invalid(field.name, f"must be of type {kind.__name__}, not {quote(value)}")
+            elif rules["choices"] and value not in rules["choices"]:
+                raise invalid(field.name, f"must be one of {', '.join(rules['choices'])}, not {quote(value)}")
+            elif kind in (int, float) and not rules["least"] <= value < math.inf:
+                raise invalid(field.name, f"must be at least {rules['least']}, not {value}")
+
+    @classmethod
+    def add_flags(cls, parser: argparse.ArgumentParser, title: str, only: tuple[str, ...] = ()) -> None:
+        """Flags that are not given stay out of the parsed namespace."""
+        group = parser.add_argument_group(title)
+        for field in dataclasses.fields(cls):
+            if only and field.name not in only:
+                continue
+            how: dict[str, Any] = {"action": "store_true"}
+            if (kind := _kind(field)) is not bool:
+                choices = field.metadata["choices"]
+                how = {"type": kind, "choices": choices, "metavar": None if choices else kind.__name__.upper()}
+            text = field.metadata["help"] + (f" (default: {field.default})" if field.default else "")
+            group.add_argument(_dashed(field.name), default=argparse.SUPPRESS, help=text, **how)
+
+    @classmethod
+    def pick(cls, values: dict[str, Any]) -> Self:
+        """Options from those of `values` that belong to this class."""
+        return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls) if field.name in values})
+
+    def argv(self) -> list[str]:
+        """The flags that differ from their defaults, but for the token: a command line is public."""
+        fields = [field for field in dataclasses.fields(self) if field.name != "token"]
+        given = [(field.name, value) for field in fields if (value := getattr(self, field.name)) != field.default]
+        return [_dashed(name) if value is True else f"{_dashed(name)}={value}" for name, value in given]
+
+
+def _kind(field: dataclasses.Field[Any]) -> type:
+    return typing.cast(type, (typing.get_args(field.type) or (field.type,))[0])
+
+
+def _dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class ServerOptions(Options):
+    host: str = flag("127.0.0.1", "the address to bind")
+    port: int = flag(50051, "the port to bind; 0 picks a free one", least=0)
+    token: str | None = flag(None, f"the token that every call but health must carry; or set {TOKEN_VARIABLE}")
+    tls_cert: str | None = flag(None, "serve TLS with this PEM certificate chain")
+    tls_key: str | None = flag(None, "the certificate's PEM private key")
+    drain_timeout: float = flag(300.0, "seconds that requests in flight get to finish after SIGTERM", least=0)
+    log_level: str = flag("info", "the least that is logged", choices=("debug", "info", "warning", "error"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.port > 65535:
+            raise invalid("port", f"must be at most 65535, not {self.port}")
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise invalid("tls_cert", "give --tls-cert and --tls-key together")
+        object.__setattr__(self, "token", resolve_token(self.token))
+
+
+def resolve_token(token: str | None) -> str | None:
+    """The given token, or else the environment's."""
+    if token is None:
+        token = os.environ.get(TOKEN_VARIABLE) or None
+    if token is not None and not (isinstance(token, str) and token and all("!" <= c <= "~" for c in token)):
+        raise invalid("token", "must be one or more printable ASCII characters, without spaces")
+    return token
+
+
+@dataclass(frozen=True)
+class ModelOptions(Options):
+    model: str = flag("demo", "demo, a checkpoint's folder, or a Hugging Face name")
+    pipeline: str | None = flag(None, "your own pipeline: module:Class, or the name of an entry point")
+    device: str | None = flag(None, "cpu, cuda or cuda:N (default: CUDA when present, a card for each denoiser)")
+    dtype: str | None = flag(
+        None, "(default: float32 on a CPU, bfloat16 on a GPU)", choices=("float32", "bfloat16", "fp32", "bf16")
+    )
+    threads: int | None = flag(None, "CPU threads for each stage (default: the cores, shared among the denoisers)")
+    deterministic: bool = flag(False, "keep results independent of the batch on a GPU and in bfloat16, at some cost")
+    tick_timeout: float = flag(900.0, "seconds in one model call after which a stage counts as hung, and exits")
+
+
+@dataclass(frozen=True)
+class EncoderOptions(Options):
+    cache_bytes: int = flag(GIB, "the size of the cache of embeddings; 0 turns it off", least=0)
+
+
+@dataclass(frozen=True)
+class DenoiserOptions(Options):
+    token_budget: int | None = flag(None, "tokens in one tick (default: 4096 on a CPU, from free memory on a GPU)")
+    memory_budget: int | None = flag(None, "bytes for live requests' state and KV caches (default: from free memory)")
+    vae_tile_above: int | None = flag(None, "decode images of more pixels than this in tiles, which changes them")
+    offload_modulation: bool = flag(False, "keep the modulation weights, a third of Qwen-Image, off the GPU")
+    eager: bool = flag(False, "use plain PyTorch in place of compiled kernels")
+
+
+@dataclass(frozen=True)
+class Limits(Options):
+    max_pixels: int = flag(4096 * 4096, "height × width")
+    max_steps: int = flag(2000, "steps in a schedule")
+    max_outputs: int = flag(256, "outputs of one request")
+    max_prompt_bytes: int = flag(MIB, "a prompt in UTF-8; a token ID counts as 4")
+    max_text_tokens: int = flag(16384, "max_tokens")
+    max_image_pixels: int = flag(64 * MIB, "pixels in a request's input images")
+    max_request_bytes: int = flag(512 * MIB, "one request, with its tensors and images", least=MIB)
+    max_upload_bytes: int = flag(128 * GIB, "one adapter or weight update")
+    max_result_bytes: int = flag(16 * GIB, "one result's tensors")
+    max_queue: int = flag(1024, "requests in flight")
+
+
+@dataclass(frozen=True)
+class GatewayOptions(Options):
+    state_dir: str | None = flag(None, "keep adapters and weight updates here across restarts (default: not kept)")
+    replica_wait: float = flag(120.0, "seconds that a request waits for a missing stage to return", least=0)
+    stall_timeout: float = flag(120.0, "seconds that a caller may leave a reply unread or an upload unsent", least=0.1)
+    metrics_port: int | None = flag(None, "serve the whole stack's Prometheus metrics on this port")
+    log_prompts: bool = flag(False, "write prompts to the log")

@@ -1,0 +1,196 @@
+"""What a pipeline implements: a half for the encoder service and a half for the denoise service.
+
+Methods run on the stage's one model thread, with gradients off, unless they say otherwise. To refuse a request, raise
+`flowtick.errors.invalid(field, message)`.
+"""
+
+import importlib
+import importlib.metadata
+import importlib.util
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+
+from flowtick import v1 as pb
+from flowtick.checkpoint import Checkpoint
+from flowtick.device import Placement
+from flowtick.errors import Error, invalid, quote
+from flowtick.options import DenoiserOptions
+
+ENTRY_POINTS = "flowtick.pipelines"
+# A checkpoint's `_class_name` or `model_type`, and the module of each stage's `pipelines` package that serves it.
+BUILT_IN = {"QwenImagePipeline": "qwen_image", "sensenova_u1": "sensenova_u1", "neo_chat": "sensenova_u1"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """An admitted request: within the limits, with defaults filled in and a seed for each output."""
+
+    request: pb.Request
+    method: str = "generate"
+    # The encoder half's tensors and the caller's own embeddings, on the host.
+    conditioning: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    # What `read_adapter` made of the request's adapter.
+    adapter: Any = None
+
+
+@dataclass(eq=False, kw_only=True)
+class State:
+    """A live request. A pipeline adds its own fields and keeps these current; the runner reads them after each call."""
+
+    job: Job
+    # Samples that could take a denoise step now. A request with none left, and nothing to prepare, is finished.
+    samples: int = 0
+    # What one sample's step costs of the tick's budget, with all its guidance branches.
+    tokens: int = 1
+    # Denoise steps that every sample has finished, of `steps`.
+    step: int = 0
+    steps: int = 0
+    # The text written so far. It only grows: what was sent cannot be taken back.
+    text: str | None = None
+    finish_reason: str = "stop"
+    sigmas: Sequence[float] = ()
+    sde_steps: Sequence[int] = ()
+    warnings: list[str] = field(default_factory=list)
+    # Set this to fail one request of a batch.
+    error: Error | None = None
+
+
+S = TypeVar("S", bound=State)
+P = TypeVar("P")
+
+
+class EncoderHalf(ABC, Generic[P]):
+    """Turns a request's prompts, each a picklable value of type P, into tensors."""
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        self.placement = placement
+
+    @abstractmethod
+    def prompts(self, job: Job, warnings: list[str]) -> dict[str, P]:
+        """Check and tokenise, on a thread of its own, running no model.
+
+        Each key is a prefix for the names of that prompt's tensors: "" for the prompt, "negative_" for its opposite.
+        Equal prompts are encoded once, so a prompt must hold everything that its tensors depend on.
+        """
+
+    @abstractmethod
+    def encode(self, prompt: P) -> dict[str, torch.Tensor]:
+        """One prompt's tensors. `encode` returns `prompt_embeds` [1, L, D] to callers, with a mask of ones."""
+
+    def move(self, device: torch.device) -> None:
+        """Put the weights on `device`: the host for `sleep`, and back for `wake`."""
+        _move_modules(self, device)
+
+
+class DenoiserHalf(ABC, Generic[S]):
+    """Advances requests, each with a state of type S.
+
+    When a batched call raises, the runner calls it again for each request alone, and fails only those that raise
+    again. So `prepare_step` and `denoise_step` must change no state until nothing more can fail.
+    """
+
+    # A user's pipeline names its encoder half here, if it has one.
+    encoder: ClassVar[type[EncoderHalf[Any]] | None] = None
+    # Set by `__init__`. The service fills in the names, the fingerprint and the dtype, and the gateway adds the
+    # parameters that it handles itself: seed, seeds, output_type, timeout, progress, modalities and cache_salt.
+    capabilities: pb.Capabilities
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, options: DenoiserOptions) -> None:
+        self.placement = placement
+
+    def memory(self, job: Job) -> int:
+        """The most bytes that the job's state will hold, KV caches included. May refuse the job; runs on any thread."""
+        return 3 * job.request.height * job.request.width * job.request.num_outputs_per_prompt
+
+    def bytes_per_token(self) -> int:
+        """The working memory of one token of a tick, from which a GPU's token budget is set."""
+        return 2**20
+
+    def warm_up(self) -> None:
+        """Do what would make the first request slow."""
+        return
+
+    @abstractmethod
+    def start(self, job: Job) -> S:
+        """The job's state, once the scheduler has found memory for it."""
+
+    def prepare_steps_remaining(self, state: S) -> int:
+        """The most prepare steps that the request may still take; 0 once that phase is over."""
+        return 0
+
+    def prepare_step(self, states: Sequence[S]) -> None:
+        """Advance each request by one part of its prefill, or by one token."""
+        raise NotImplementedError
+
+    def denoise_step(self, batch: Sequence[tuple[S, int]]) -> Sequence[torch.Tensor]:
+        """Advance that many samples of each request by one step, without waiting for the device.
+
+        Returns a tensor for each request that is finite unless the step went wrong, such as a sum of its latents.
+        """
+        raise NotImplementedError
+
+    def preview(self, state: S) -> torch.Tensor:
+        """An estimate of the finished pixels, for pipelines that take `preview_every`."""
+        raise NotImplementedError
+
+    def decode(self, state: S) -> dict[str, torch.Tensor]:
+        """A finished request's tensors, on any device; `pixels` is [B, H, W, 3] uint8."""
+        return {}
+
+    def release(self, state: S) -> None:
+        """Free what dropping the state does not. Called once for a started request, however it ends."""
+        return
+
+    def move(self, device: torch.device) -> None:
+        """Put the weights on `device`: the host for `sleep`, and back for `wake`. No request is live."""
+        _move_modules(self, device)
+
+    def read_adapter(self, weights: Mapping[str, torch.Tensor], config: pb.LoraConfig) -> Any:
+        """Check a LoRA, and return it as jobs will carry it. Runs on any thread."""
+        raise NotImplementedError
+
+    def read_weights(self, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Check replacements for base weights, and return them under the checkpoint's names. Runs on any thread."""
+        raise NotImplementedError
+
+    def update_weights(self, weights: Mapping[str, torch.Tensor | None]) -> None:
+        """Put checked weights in place; None stands for the checkpoint's own. No request is live."""
+        raise NotImplementedError
+
+
+def _move_modules(half: object, device: torch.device) -> None:
+    for value in vars(half).values():
+        if isinstance(value, torch.nn.Module):
+            value.to(device)
+
+
+def find_half(checkpoint: Checkpoint, pipeline: str | None, package: str) -> Any:
+    """The class that serves a checkpoint in the stage whose pipelines are in `package`.
+
+    That is `Pipeline` in the built-in module, or None if the stage has no part in it; or else a user's denoiser half.
+    """
+    index, config = checkpoint.config("model_index.json"), checkpoint.config("config.json")
+    kind = index.get("_class_name") or config.get("model_type")
+    installed = importlib.metadata.entry_points(group=ENTRY_POINTS)
+    if pipeline is not None or (kind in installed.names and kind not in BUILT_IN):
+        return _load(pipeline or str(kind), installed)
+    if kind is None:
+        raise invalid("model", f"{checkpoint.path} holds no model_index.json or config.json; give a model's own folder")
+    module = f"{package}.{BUILT_IN.get(kind, 'diffusers_adapter' if index else 'causal_lm')}"
+    return importlib.import_module(module).Pipeline if importlib.util.find_spec(module) else None
+
+
+def _load(name: str, installed: importlib.metadata.EntryPoints) -> type[DenoiserHalf[Any]]:
+    try:
+        entry = installed[name] if name in installed.names else importlib.metadata.EntryPoint(name, name, ENTRY_POINTS)
+        half = entry.load()
+    except (ImportError, AttributeError, ValueError) as error:
+        remedy = f"give module:Class, or the name of an entry point in {ENTRY_POINTS}"
+        raise invalid("pipeline", f"{quote(name)} cannot be loaded ({error}); {remedy}") from None
+    if not (isinstance(half, type) and issubclass(half, DenoiserHalf)):
+        raise invalid("pipeline", f"{quote(name)} must be a subclass of flowtick.pipeline.DenoiserHalf")
+    return half

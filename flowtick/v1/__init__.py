@@ -1,0 +1,15 @@
+"""The API's messages under one name. The other modules here are written by `make stubs`."""
+
+from flowtick.v1.event_pb2 import Event, Image, Preview, Progress, Restart, Result
+from flowtick.v1.gateway_pb2 import (
+    AbortAllResponse,
+    LoraConfig,
+    UnloadAdapterRequest,
+    WeightsHeader,
+    WeightsPart,
+    WeightsVersion,
+)
+from flowtick.v1.request_pb2 import Request
+from flowtick.v1.stages_pb2 import Conditioning, Description, Job, StageState, SyncResponse, UploadResponse, WeightsKey
+from flowtick.v1.status_pb2 import Capabilities, StageStatus, Status
+from flowtick.v1.tensor_pb2 import Tensor, TensorChunk, TensorSpec

@@ -1,0 +1,1 @@
+"""The gateway: admits requests, routes them through the stages, and combines the results."""
