@@ -1,0 +1,82 @@
+"""Writing text one token at a time: choosing each, knowing when to stop, and decoding as it grows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from flowtick.errors import Error
+from flowtick.pipeline import State
+
+NOT_FINITE = -1
+
+
+@dataclass(eq=False, kw_only=True)
+class Writer:
+    tokenizer: Any
+    max_tokens: int
+    temperature: float
+    generator: torch.Generator
+    # The finish reason of each token that ends the text. One whose reason is "stop" is no part of it.
+    endings: Mapping[int, str]
+    skip_special_tokens: bool = True
+    tokens: list[int] = field(default_factory=list)
+    finished: bool = False
+
+    def __post_init__(self) -> None:
+        # Drawn ahead, so that a step that runs twice chooses the same token.
+        count = self.max_tokens if self.temperature else 0
+        self._draws = torch.rand(count, dtype=torch.float64, generator=self.generator).tolist()
+        self._context = self._shown = 0
+
+    @property
+    def remaining(self) -> int:
+        return 0 if self.finished else self.max_tokens - len(self.tokens)
+
+    def begin(self, state: State) -> None:
+        state.text = ""
+        if not self.max_tokens:
+            self.finished, state.finish_reason = True, "length"
+
+    def choose(self, logits: torch.Tensor) -> torch.Tensor:
+        """The next token, or NOT_FINITE, on the device. Changes nothing."""
+        best, token = logits.max(0)
+        if self.temperature:
+            mass = ((logits.double() - best) / self.temperature).exp().cumsum(0)
+            token = (mass <= mass[-1] * self._draws[len(self.tokens)]).sum()
+        return torch.where(best.isfinite(), token, NOT_FINITE)
+
+    def ending(self, token: int) -> str | None:
+        """The finish reason, if this next token ends the text."""
+        return self.endings.get(token, "length" if self.remaining == 1 else None)
+
+    def write(self, token: int, state: State) -> None:
+        if token == NOT_FINITE:
+            state.error = Error("the model's logits are not finite; check its weights, or use --dtype float32")
+            return
+        ending = self.ending(token)
+        if ending != "stop":
+            self.tokens.append(token)
+        if ending:
+            self.finished, state.finish_reason = True, ending
+        state.text = (state.text or "") + self._new_text()
+
+    def _new_text(self) -> str:
+        # A token's spelling can depend on the one before it, so the last piece shown is decoded again as context.
+        shown = self._decode(self.tokens[self._context : self._shown])
+        new = self._decode(self.tokens[self._context :])[len(shown) :]
+        if not new or (new.endswith("\N{REPLACEMENT CHARACTER}") and not self.finished):
+            return ""  # the next token may complete the character
+        self._context, self._shown = self._shown, len(self.tokens)
+        return new
+
+    def _decode(self, tokens: list[int]) -> str:
+        skip = self.skip_special_tokens
+        return self.tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
+
+
+def choose_tokens(writers: Sequence[Writer], logits: Sequence[torch.Tensor]) -> list[int]:
+    """Each writer's next token, for one wait on the device."""
+    chosen = [writer.choose(row) for writer, row in zip(writers, logits, strict=True)]
+    return torch.stack(chosen).tolist() if chosen else []

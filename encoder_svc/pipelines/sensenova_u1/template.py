@@ -1,0 +1,50 @@
+"""The conversations that the model was trained on, one for each guidance branch."""
+
+from pathlib import Path
+
+from flowtick import v1 as pb
+from flowtick.errors import invalid
+from flowtick.sensenova import EMPTY, FULL, IMAGE_START, IMAGE_TOKEN, IMAGES_ONLY, THINK_END, TURN_END
+
+PLACEHOLDER = "<image>"
+# The SenseNova authors' text. The weights were trained on it, so it must not be edited.
+_SYSTEM = Path(__file__).with_name("system_prompt.txt").read_text(encoding="utf-8").removesuffix("\n")
+_THINK = "<think>\n"
+_DRAW_AT_ONCE = f"{_THINK}\n{THINK_END}\n\n{IMAGE_START}"
+
+
+def conversations(request: pb.Request) -> dict[str, str]:
+    """The text of each branch that the request needs, with a placeholder for each image."""
+    if not request.HasField("prompt"):
+        raise invalid("prompt", "SenseNova builds its guidance branches from text; give prompt")
+    images, drawing = len(request.image), "text" not in request.modalities
+    prompt = _place_images(request.prompt, images, drawing) if images else request.prompt
+    if not drawing:
+        return {FULL: _chat(prompt, "")}
+    texts = {FULL: _turn("system", _SYSTEM) + _chat(prompt, _THINK if request.think else _DRAW_AT_ONCE)}
+    scale, image_scale = request.true_cfg_scale, request.img_cfg_scale
+    if images and scale != image_scale:
+        texts[IMAGES_ONLY] = _chat(PLACEHOLDER * images, _DRAW_AT_ONCE)
+    if (image_scale != 1) if images else (scale > 1):
+        texts[EMPTY] = _chat("", IMAGE_START)
+    return texts
+
+
+def _place_images(prompt: str, images: int, drawing: bool) -> str:
+    for marker in (IMAGE_START, IMAGE_TOKEN):
+        if marker in prompt:
+            raise invalid("prompt", f"{marker} is the model's own marker; write {PLACEHOLDER} where an image belongs")
+    placed = prompt.count(PLACEHOLDER)
+    if placed > images:
+        raise invalid("prompt", f"has {placed} {PLACEHOLDER} markers for {images} images; give an image for each")
+    if drawing and images > 1 and not placed:
+        return "".join(f"Image-{number + 1}:{PLACEHOLDER}\n" for number in range(images)) + prompt
+    return f"{PLACEHOLDER}\n" * (images - placed) + prompt
+
+
+def _turn(role: str, text: str) -> str:
+    return f"<|im_start|>{role}\n{text}{TURN_END}\n"
+
+
+def _chat(prompt: str, reply: str) -> str:
+    return f"{_turn('user', prompt)}<|im_start|>assistant\n{reply}"
