@@ -1,0 +1,160 @@
+"""Any other diffusers text-to-image pipeline, run whole: to the scheduler, an image is one long step."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import diffusers
+import torch
+
+from flowtick import v1 as pb
+from flowtick.checkpoint import Checkpoint
+from flowtick.device import Placement
+from flowtick.errors import invalid, quote
+from flowtick.options import DenoiserOptions
+from flowtick.pipeline import DenoiserHalf, Job, State
+
+_NEEDED = {"prompt", "height", "width", "num_inference_steps", "generator", "output_type"}
+# Arguments that mark a pipeline for video, or one that needs an image.
+_FOREIGN = {"num_frames", "strength", "mask_image", "control_image", "controlnet_conditioning_scale"}
+# Request fields that a pipeline takes under the same names.
+_PASSED = (
+    *("prompt", "negative_prompt", "height", "width", "num_inference_steps", "sigmas"),
+    *("guidance_scale", "true_cfg_scale", "max_sequence_length"),
+)
+
+
+@dataclass(eq=False, kw_only=True)
+class Images(State):
+    # Each [H, W, 3], from 0 to 1.
+    finished: list[torch.Tensor] = field(default_factory=list)
+
+
+class Pipeline(DenoiserHalf[Images]):
+    def __init__(self, checkpoint: Checkpoint, placement: Placement, options: DenoiserOptions) -> None:
+        super().__init__(checkpoint, placement, options)
+        self.pipe = _load(checkpoint, placement)
+        self.capabilities = _capabilities(self.pipe)
+
+    def memory(self, job: Job) -> int:
+        if job.request.output_type == "latent":
+            raise invalid("output_type", "this pipeline runs whole, and returns no latents; use pil, np or png")
+        return 5 * super().memory(job)
+
+    def start(self, job: Job) -> Images:
+        request = job.request
+        # All the steps' tokens: an image of any real size then has its tick to itself.
+        tokens = request.height * request.width // self.capabilities.size_multiple**2 * request.num_inference_steps
+        return Images(job=job, samples=len(request.seeds), tokens=tokens, steps=1, warnings=self._warnings(request))
+
+    def _warnings(self, request: pb.Request) -> list[str]:
+        warnings = []
+        scale = "true_cfg_scale" if "true_cfg_scale" in self.capabilities.parameters else "guidance_scale"
+        if request.HasField("negative_prompt") and getattr(request, scale) <= 1:
+            warnings.append(f"negative_prompt had no effect; set {scale} above 1")
+        if request.true_cfg_scale > max(1, self.capabilities.defaults.true_cfg_scale) and not request.HasField(
+            "negative_prompt"
+        ):
+            warnings.append("true_cfg_scale had no effect; give a negative_prompt")
+        for name, tokenizer in self.pipe.components.items():
+            if not name.startswith("tokenizer") or not hasattr(tokenizer, "model_max_length"):
+                continue
+            fixed = "CLIP" in type(tokenizer).__name__ or not request.HasField("max_sequence_length")
+            limit = tokenizer.model_max_length if fixed else request.max_sequence_length
+            for text in ("prompt", "negative_prompt"):
+                if (length := len(tokenizer.encode(getattr(request, text), verbose=False))) > limit:
+                    warnings.append(f"{text} was cut from {length} tokens to the {limit} that {name} reads")
+        return warnings
+
+    def denoise_step(self, batch: Sequence[tuple[Images, int]]) -> list[torch.Tensor]:
+        drawn = [
+            [self._draw(state.job.request, seed) for seed in state.job.request.seeds[len(state.finished) :][:count]]
+            for state, count in batch
+        ]
+        for (state, count), outputs in zip(batch, drawn, strict=True):
+            for image, withheld in outputs:
+                if withheld:
+                    state.warnings.append(f"the checkpoint's safety checker blacked out output {len(state.finished)}")
+                state.finished.append(image)
+            state.samples -= count
+            state.step = int(not state.samples)
+        return [torch.stack([image.sum() for image, _ in outputs]).sum() for outputs in drawn]
+
+    def _draw(self, request: pb.Request, seed: int) -> tuple[torch.Tensor, bool]:
+        """One output, alone, so that it does not depend on the rest of its group."""
+        arguments = {spec.name: value for spec, value in request.ListFields() if spec.name in _PASSED}
+        if request.sigmas:
+            arguments["sigmas"] = list(request.sigmas)
+        try:
+            output = self.pipe(**arguments, generator=torch.Generator().manual_seed(seed), output_type="np")
+        except ValueError as error:  # how diffusers refuses an argument
+            named = [name for name in reversed(_PASSED) if name in arguments and name in str(error).lower()]
+            if not named:
+                raise
+            raise invalid(named[0], f"{type(self.pipe).__name__} refuses it: {error}") from None
+        image = torch.from_numpy(output.images[0])
+        if image.shape != (request.height, request.width, 3):
+            size = f"{image.shape[1]}×{image.shape[0]}"
+            raise invalid("width", f"the pipeline drew {size} in place of the size asked for; ask for that size")
+        return image, any(getattr(output, "nsfw_content_detected", None) or ())
+
+    def decode(self, state: Images) -> dict[str, torch.Tensor]:
+        return {"pixels": torch.stack([(image * 255).round().to(torch.uint8) for image in state.finished])}
+
+    def move(self, device: torch.device) -> None:
+        self.pipe.to(device)
+
+
+def _load(checkpoint: Checkpoint, placement: Placement) -> Any:
+    index = checkpoint.config("model_index.json")
+    name = index["_class_name"]
+    kind: Any = getattr(diffusers, name, None) if isinstance(name, str) else None
+    if diffusers.DiffusionPipeline not in getattr(kind, "__mro__", ()):
+        raise invalid("model", f"diffusers has no pipeline {quote(name)}; upgrade it, or serve this with --pipeline")
+    takes = inspect.signature(kind.__call__).parameters.keys()
+    if _NEEDED - takes or _FOREIGN & takes:
+        raise invalid("model", f"{name} does not draw an image from text alone; give a text-to-image checkpoint")
+    parameters = 0
+    for component, entry in index.items():
+        if not isinstance(entry, list) or entry[0] is None:
+            continue
+        library, folder = entry[0], checkpoint.path / component
+        known = library in ("diffusers", "transformers") or hasattr(diffusers.pipelines, library)
+        if not known or any(folder.glob("*.py")):
+            raise invalid("model", f"{component} needs the checkpoint's own code, which is never run; use --pipeline")
+        if (folder / "config.json").exists():
+            parameters += checkpoint.parameters(component)  # refuses a component that has only pickles
+    placement.require_room(parameters)
+    pipe = kind.from_pretrained(checkpoint.path, torch_dtype=placement.dtype, use_safetensors=True)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe.to(placement.device)
+
+
+def _capabilities(pipe: Any) -> pb.Capabilities:
+    """What the pipeline's signature and configs say."""
+    signature = inspect.signature(pipe.__call__).parameters
+    config = getattr(getattr(pipe, "transformer", None) or getattr(pipe, "unet", None), "config", {})
+    takes = [name for name in _PASSED if name in signature]
+    remedies = {"prompt_token_ids": "this pipeline runs whole, and tokenises for itself; give prompt"}
+    if config.get("guidance_embeds") is False and "true_cfg_scale" in takes and "guidance_scale" in takes:
+        takes.remove("guidance_scale")
+        remedies["guidance_scale"] = "this checkpoint has no guidance embedding; use true_cfg_scale"
+    scale, patch = getattr(pipe, "vae_scale_factor", 8), config.get("patch_size")
+    # FLUX and its kin cut latents into 2×2 patches in the pipeline, and tell only their image processor.
+    packed = getattr(getattr(pipe, "image_processor", None), "config", {}).get("vae_scale_factor", 1)
+    sample_size = getattr(pipe, "default_sample_size", None) or config.get("sample_size")
+    side = sample_size * scale if isinstance(sample_size, int) else 1024
+    defaults: dict[str, Any] = {"height": side, "width": side, "num_inference_steps": 50, "num_outputs_per_prompt": 1}
+    defaults |= {name: signature[name].default for name in takes if type(signature[name].default) in (int, float)}
+    return pb.Capabilities(
+        description=f"{type(pipe).__name__}, run whole by diffusers: text prompts and generate only",
+        methods=["generate"],
+        parameters=[*takes, "num_outputs_per_prompt"],
+        defaults=pb.Request(**defaults),
+        supports_pre_tokenized_prompt_ids=False,
+        modalities=["image"],
+        size_multiple=max(packed, scale * (patch if isinstance(patch, int) else 1), 8 if hasattr(pipe, "unet") else 1),
+        max_sequence_length=max(512, defaults["max_sequence_length"]) if "max_sequence_length" in defaults else 0,
+        remedies=remedies | dict.fromkeys(("prompt_ids", "prompt_embeds"), remedies["prompt_token_ids"]),
+    )
