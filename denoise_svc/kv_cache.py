@@ -47,6 +47,8 @@ class Span:
     def attend(
         self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None, window: int | None
     ) -> torch.Tensor:
+        if q.device.type == "cpu":
+            q = q.clone(memory_format=torch.contiguous_format)  # BLAS rounds by alignment, which neighbours shift
         if self.kept:
             k, v = self.cache.write(layer, self.start, k, v)
         else:
