@@ -27,6 +27,7 @@ class ColourPipeline(DenoiserHalf[Painting]):
         methods=["generate"],
         parameters=["prompt", "height", "width", "num_inference_steps"],
         defaults=pb.Request(height=64, width=64, num_inference_steps=8, num_outputs_per_prompt=1),
+        supports_pre_tokenized_prompt_ids=False,
         modalities=["image"],
         size_multiple=1,
     )

@@ -38,8 +38,6 @@ class Pipeline(DenoiserHalf[Images]):
         self.capabilities = _capabilities(self.pipe)
 
     def memory(self, job: Job) -> int:
-        if job.request.output_type == "latent":
-            raise invalid("output_type", "this pipeline runs whole, and returns no latents; use pil, np or png")
         return 5 * super().memory(job)
 
     def start(self, job: Job) -> Images:
@@ -50,13 +48,10 @@ class Pipeline(DenoiserHalf[Images]):
 
     def _warnings(self, request: pb.Request) -> list[str]:
         warnings = []
-        scale = "true_cfg_scale" if "true_cfg_scale" in self.capabilities.parameters else "guidance_scale"
-        if request.HasField("negative_prompt") and getattr(request, scale) <= 1:
-            warnings.append(f"negative_prompt had no effect; set {scale} above 1")
-        if request.true_cfg_scale > max(1, self.capabilities.defaults.true_cfg_scale) and not request.HasField(
-            "negative_prompt"
-        ):
-            warnings.append("true_cfg_scale had no effect; give a negative_prompt")
+        # The gateway says the same of true_cfg_scale, where that is what turns the negative prompt on.
+        unguided = not request.HasField("true_cfg_scale") and request.guidance_scale <= 1
+        if unguided and request.HasField("negative_prompt"):
+            warnings.append("the negative prompt has no effect unless guidance_scale is above 1")
         for name, tokenizer in self.pipe.components.items():
             if not name.startswith("tokenizer") or not hasattr(tokenizer, "model_max_length"):
                 continue

@@ -11,14 +11,15 @@ from flowtick.errors import Error
 from tests.pipelines.driver import Driver
 from tests.pipelines.tiny_models import write_language_model
 
-LONG_ROPE = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 2.0}
+DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 2.0}
 ARCHITECTURES = {
     "llama": (Packed, {}),
     "qwen2": (Packed, {"generation": {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2}}),
     "mistral": (Packed, {"sliding_window": 7}),
     "gpt2": (Packed, {"chat": False, "n_inner": 57}),
+    "phi3": (Packed, {}),  # lays its queries out by head
     "gemma2": (Stock, {"head_dim": 8}),  # caps its attention scores
-    "qwen3": (Stock, {"head_dim": 8, "rope_parameters": LONG_ROPE}),
+    "qwen3": (Stock, {"head_dim": 8, "rope_parameters": DYNAMIC_ROPE}),
     "mixtral": (Stock, {"intermediate_size": 64}),
     "mamba": (Stock, {}),
 }
@@ -123,6 +124,7 @@ def test_logits_that_are_not_finite_fail_only_their_request(llama):
         ({"prompt": "x " * 2048}, "prompt"),
         ({"prompt": "a", "max_tokens": 2048}, "max_tokens"),
         ({"prompt": " ", "think": True}, "prompt"),
+        ({"prompt": "a", "negative_prompt_ids": [5]}, "negative_prompt_ids"),
         ({"prompt_ids": [400]}, "prompt_ids"),
         ({"prompt_token_ids": [5], "prompt_mask": [0]}, "prompt_token_ids"),
         ({"prompt_ids": [5], "think": True}, "think"),

@@ -46,15 +46,14 @@ def test_capabilities_come_from_the_pipelines_own_signature_and_configs(drivers)
     ("keywords", "warning"),
     [
         ({"prompt": "x " * 20}, "prompt was cut from 40 tokens to the 16"),
-        ({"negative_prompt": ""}, "negative_prompt had no effect"),
-        ({"true_cfg_scale": 2}, "true_cfg_scale had no effect"),
+        ({"negative_prompt": "", "guidance_scale": 1}, "the negative prompt has no effect"),
     ],
 )
 def test_what_the_pipeline_would_drop_earns_a_warning(drivers, keywords, warning):
-    assert drivers["flux"].start(**SMALL | keywords).warnings[0].startswith(warning)
+    assert drivers["sd3"].start(**SMALL | keywords).warnings[0].startswith(warning)
 
 
-@pytest.mark.parametrize("keywords", [{"max_sequence_length": 513}, {"output_type": "latent"}, {"height": 4096}])
+@pytest.mark.parametrize("keywords", [{"max_sequence_length": 513}, {"height": 4096}])
 def test_what_the_pipeline_cannot_do_is_refused_by_name(drivers, keywords):
     with pytest.raises(Error) as caught:
         drivers["sd3"].run(**SMALL | keywords)

@@ -174,17 +174,27 @@ def test_drawing_reads_nothing_back_from_the_device():
     assert Driver(MODEL, torch.bfloat16, "meta").run(**keywords).tensors["pixels"].is_meta
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_gpu_draws_without_waiting_and_near_the_cpu(driver):
+    card, keywords = Driver(MODEL, torch.bfloat16, "cuda:0"), CASES["edit_equal_scales"].keywords
+    state = card.start(**keywords)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        card.finish([state])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (state.tensors["pixels"].cpu().float() - driver.run(**keywords).tensors["pixels"]).abs().mean() < 4
+
+
 @pytest.mark.parametrize(
     ("keywords", "field"),
     [
         ({"prompt": None, "prompt_token_ids": [1, 2]}, "prompt"),
         ({"prompt": "x " * 33000}, "prompt"),
         ({"think": True, "max_tokens": 32700}, "max_tokens"),
-        ({"max_tokens": 5}, "max_tokens"),
-        ({"temperature": 0.5}, "temperature"),
         ({"img_cfg_scale": 2}, "img_cfg_scale"),
         ({"modalities": ["text"], "think": True}, "think"),
-        ({"modalities": ["text"], "num_outputs_per_prompt": 2}, "num_outputs_per_prompt"),
         ({"extra_args": {"cfg_norm": "loud"}}, "extra_args"),
         ({"extra_args": {"cfg_interval": [0.6, 0.2]}}, "extra_args"),
         ({"extra_args": {"cfg_interval": ["a", 1]}}, "extra_args"),
@@ -206,9 +216,9 @@ def test_a_bad_request_is_refused_before_it_starts(driver, keywords, field):
     assert caught.value.field == field
 
 
-def test_a_parameter_without_effect_earns_a_warning(driver):
-    assert "height, width, num_inference_steps" in driver.start(**TEXT).warnings[0]
-    assert driver.start(prompt="hello", modalities=["text"]).warnings == []
+def test_a_scale_below_one_earns_a_warning_unless_it_guides_an_edit(driver):
+    assert "no effect" in driver.start(**PLAIN, true_cfg_scale=0.5).warnings[0]
+    assert driver.start(**EDIT, true_cfg_scale=0.5).warnings == []
 
 
 def test_an_input_image_is_turned_upright_laid_on_white_and_resized_with_warnings():

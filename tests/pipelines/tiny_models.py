@@ -32,16 +32,27 @@ def write_language_model(folder: Path, kind: str, chat=True, generation=None, **
 def write_diffusers_model(folder: Path, kind: str) -> Path:
     torch.manual_seed(0)
     clip = transformers.CLIPTextConfig(
-        vocab_size=400, hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2,
-        projection_dim=16, bos_token_id=0, eos_token_id=2, pad_token_id=0,
-    )  # fmt: skip
+        vocab_size=400,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        projection_dim=16,
+        bos_token_id=0,
+        eos_token_id=2,
+        pad_token_id=0,
+    )
     t5 = transformers.T5EncoderModel(
         transformers.T5Config(vocab_size=400, d_model=32, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
     )
     vae = diffusers.AutoencoderKL(
-        block_out_channels=(4, 4), down_block_types=("DownEncoderBlock2D",) * 2, up_block_types=("UpDecoderBlock2D",) * 2,
-        norm_num_groups=1, latent_channels=4, shift_factor=0.1,
-    )  # fmt: skip
+        block_out_channels=(4, 4),
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        norm_num_groups=1,
+        latent_channels=4,
+        shift_factor=0.1,
+    )
     scheduler, words = diffusers.FlowMatchEulerDiscreteScheduler(), tokenizer(model_max_length=77)
     sizes = {"num_layers": 1, "attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 32}
     if kind == "flux":

@@ -33,6 +33,8 @@ def instruction_ids(tokenizer: Any) -> list[int]:
 
 
 def prompt_ids(tokenizer: Any, request: pb.Request) -> list[int]:
+    if request.negative_prompt_ids:
+        raise invalid("negative_prompt_ids", "a language model has no guidance; leave it out")
     if given := request.prompt_ids or request.prompt_token_ids:
         if request.think:
             raise invalid(

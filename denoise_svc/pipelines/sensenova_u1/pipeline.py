@@ -50,7 +50,8 @@ class Pipeline(DenoiserHalf[SenseNovaState]):
 
     def memory(self, job: Job) -> int:
         request, prompts = job.request, _prompts(job)
-        admission.check_mode(request)
+        if request.think and not admission.draws(request):
+            raise invalid("think", 'SenseNova thinks only before drawing; leave out think or modalities=["text"]')
         if (left := self.context - int(prompts[0][1][-1, 0]) - 1) < admission.max_tokens(request):
             raise invalid("max_tokens", f"the prompt leaves room for {left} tokens; set at most that, or shorten it")
         prompt_tokens = sum(len(embeds) for embeds, _ in prompts)
@@ -71,14 +72,15 @@ class Pipeline(DenoiserHalf[SenseNovaState]):
     def start(self, job: Job) -> SenseNovaState:
         request, (full, *others) = job.request, _prompts(job)
         prefixes = [Prefix(*full, self._room(job), self.placement), *(Prefix(*p, 0, self.placement) for p in others)]
-        warnings = admission.idle_parameters(request, self.capabilities.defaults)
-        state = SenseNovaState(job=job, prefixes=prefixes, warnings=warnings)
+        state = SenseNovaState(job=job, prefixes=prefixes)
         generators = [torch.Generator().manual_seed(seed) for seed in request.seeds]
         if admission.draws(request):
             tokens = request.height * request.width // self.side**2
             state.canvas = Canvas(request, self.side, noise_scale(self.config, tokens)[0], generators, self.placement)
             state.tokens, state.steps = tokens * len(prefixes), len(state.canvas.steps)
             state.sigmas = [1 - time for time in state.canvas.sampler.times]
+            if request.true_cfg_scale < 1 and not request.image:
+                state.warnings.append("true_cfg_scale below 1 guides only an edit, and had no effect")
         if request.think or state.canvas is None:
             state.writer = Writer(
                 tokenizer=self.tokenizer,
