@@ -19,9 +19,10 @@ class Linear(torch.nn.Module):
     Weights may live on another device than the input, and are then copied for each call.
     """
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None, prepack: bool = True) -> None:
         super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS) if prepacks(weight) else weight
+        prepack = prepack and prepacks(weight)
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS) if prepack else weight
         self.bias = bias
 
     def dense(self) -> torch.Tensor:

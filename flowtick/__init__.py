@@ -1,0 +1,33 @@
+"""Images and FlowGRPO rollouts from flow-matching models, over gRPC."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flowtick.client.aio import AsyncClient
+    from flowtick.client.blocking import Client
+    from flowtick.client.events import Event
+    from flowtick.client.result import Result
+    from flowtick.errors import Error
+    from flowtick.launcher.stack import Stack, serve
+
+__all__ = ["AsyncClient", "Client", "Error", "Event", "Result", "Stack", "serve"]
+
+# Each name is imported when first used, so that `flowtick --help` and the services load only what they need.
+_HOMES = {
+    "AsyncClient": "client.aio",
+    "Client": "client.blocking",
+    "Error": "errors",
+    "Event": "client.events",
+    "Result": "client.result",
+    "Stack": "launcher.stack",
+    "serve": "launcher.stack",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"flowtick.{_HOMES[name]}"), name)
+    if name in ("training", "compat"):
+        return importlib.import_module(f"flowtick.{name}")
+    raise AttributeError(f"module 'flowtick' has no attribute {name!r}")

@@ -1,19 +1,23 @@
 """Where a stage computes, and how tensors get there and back."""
 
+import gc
 import os
 import resource
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import grpc
 import numpy as np
 import psutil
 import torch
 
 from flowtick import tensors
-from flowtick.errors import invalid, quote
+from flowtick.errors import Error, invalid, quote
 from flowtick.options import GIB, ModelOptions
+from flowtick.service.logs import log
+from flowtick.service.process import leave
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
@@ -84,6 +88,41 @@ class Placement:
                 }
             stream.synchronize()
         return {name: tensors.as_array(tensor) for name, tensor in outputs.items()}
+
+    def wait(self) -> None:
+        """Until the device has done what this thread asked of it."""
+        if self.cuda:
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def move(self, move_weights: Callable[[torch.device], None], asleep: bool) -> None:
+        """Give the device's memory back, or take it again. Waking without room leaves the stage asleep."""
+        if not self.cuda:
+            return
+        try:
+            move_weights(torch.device("cpu") if asleep else self.device)
+        except torch.OutOfMemoryError:
+            move_weights(torch.device("cpu"))
+            message = f"{self.device} has no room for the model; free the trainer's memory, and the stage will wake"
+            raise Error(message, grpc.StatusCode.RESOURCE_EXHAUSTED) from None
+        finally:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def explain(self, cause: Exception) -> Error:
+        """What to tell the caller whose request raised this. The Error holds no frame, and so no tensor."""
+        if isinstance(cause, Error):
+            return Error(str(cause), cause.code, cause.field)
+        if is_out_of_memory(cause):
+            message = (
+                f"{self.device} has too little memory for this request; ask for a smaller image or a shorter prompt"
+            )
+            return Error(message, grpc.StatusCode.RESOURCE_EXHAUSTED)
+        log("error", "a model call failed", error=cause)
+        try:
+            self.wait()
+        except RuntimeError:  # after some faults, CUDA fails every later call: only a new process recovers
+            leave(1)
+        return Error(f"the model failed with {quote(cause)}; the stage's log has the details")
 
     def free_bytes(self) -> int:
         if self.cuda:

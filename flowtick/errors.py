@@ -56,6 +56,11 @@ class Error(Exception):
         return error
 
 
+def is_transport_failure(failure: Any) -> bool:
+    """Whether a call failed in gRPC itself, rather than with an Error that the server raised."""
+    return all(key != _DETAILS for key, _ in failure.trailing_metadata() or ())
+
+
 def invalid(field: str, message: str) -> Error:
     """A bad, unsupported or oversized value. `message` says what is wrong, and what to do."""
     return Error(f"{field}: {message}", grpc.StatusCode.INVALID_ARGUMENT, field)

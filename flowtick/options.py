@@ -13,6 +13,8 @@ from flowtick.errors import invalid, quote
 MIB, GIB = 2**20, 2**30
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 TOKEN_VARIABLE = "FLOWTICK_TOKEN"
+# The token that a gateway shows its stages, where that is not its own.
+STAGE_TOKEN_VARIABLE = "FLOWTICK_STAGE_TOKEN"
 
 
 def flag(default: Any, text: str, *, choices: tuple[str, ...] | None = None, least: float = 1) -> Any:
@@ -146,3 +148,23 @@ class GatewayOptions(Options):
     stall_timeout: float = flag(120.0, "seconds that a caller may leave a reply unread or an upload unsent", least=0.1)
     metrics_port: int | None = flag(None, "serve the whole stack's Prometheus metrics on this port")
     log_prompts: bool = flag(False, "write prompts to the log")
+
+
+@dataclass(frozen=True)
+class StackOptions(Options):
+    denoisers: int = flag(1, "how many denoisers to run")
+    thinker: str | None = flag(None, "a causal language model that rewrites prompts for think=True, and answers text")
+    encoder_device: str | None = flag(None, "where the encoder and the thinker run (default: as --device)")
+    ray: str | None = flag(None, "have the Ray cluster at this address, or auto, place the stages and restart them")
+
+
+# What `flowtick serve` takes, under the headings of its help.
+SERVE: dict[str, type[Options]] = {
+    "model": ModelOptions,
+    "stack": StackOptions,
+    "server": ServerOptions,
+    "gateway": GatewayOptions,
+    "encoder": EncoderOptions,
+    "denoiser": DenoiserOptions,
+    "limits": Limits,
+}

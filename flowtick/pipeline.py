@@ -7,6 +7,8 @@ Methods run on the stage's one model thread, with gradients off, unless they say
 import importlib
 import importlib.metadata
 import importlib.util
+import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -98,6 +100,8 @@ class DenoiserHalf(ABC, Generic[S]):
     # Set by `__init__`. The service fills in the names, the fingerprint and the dtype, and the gateway adds the
     # parameters that it handles itself: seed, seeds, output_type, timeout, progress, modalities and cache_salt.
     capabilities: pb.Capabilities
+    # The flags that change results. The replicas of a pool must agree on this.
+    numerics: str = ""
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement, options: DenoiserOptions) -> None:
         self.placement = placement
@@ -136,6 +140,10 @@ class DenoiserHalf(ABC, Generic[S]):
     def preview(self, state: S) -> torch.Tensor:
         """An estimate of the finished pixels, for pipelines that take `preview_every`."""
         raise NotImplementedError
+
+    def decode_part(self, state: S, samples: int) -> bool:
+        """Decode up to that many pictures ahead of `decode`, and say whether more remain: others then get a tick."""
+        return False
 
     def decode(self, state: S) -> dict[str, torch.Tensor]:
         """A finished request's tensors, on any device; `pixels` is [B, H, W, 3] uint8."""
@@ -185,6 +193,7 @@ def find_half(checkpoint: Checkpoint, pipeline: str | None, package: str) -> Any
 
 
 def _load(name: str, installed: importlib.metadata.EntryPoints) -> type[DenoiserHalf[Any]]:
+    sys.path.append(os.getcwd())  # last, so that a user's folders hide none of our packages
     try:
         entry = installed[name] if name in installed.names else importlib.metadata.EntryPoint(name, name, ENTRY_POINTS)
         half = entry.load()

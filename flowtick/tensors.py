@@ -15,6 +15,7 @@ CHUNK_BYTES = 256 * 1024
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 DTYPES = {name: np.dtype(name) for name in (*FLOATS, "int64", "int32", "uint8", "bool")}
+SAFETENSORS_CODES = dict(zip(DTYPES, ("F32", "BF16", "F16", "F64", "I64", "I32", "U8", "BOOL"), strict=True))
 
 
 def as_array(value: Any) -> np.ndarray:

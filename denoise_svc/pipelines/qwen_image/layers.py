@@ -1,0 +1,165 @@
+"""The transformer's weights: read from the diffusers layout, fused, and replaced in place."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from denoise_svc.linear import Linear
+from denoise_svc.lora import Lora, own_name
+from flowtick.checkpoint import Checkpoint
+from flowtick.device import Placement
+from flowtick.errors import invalid, quote
+
+# The checkpoint's modules that are held as one, stacked in this order.
+_FUSED = {
+    "img_qkv": ("attn.to_q", "attn.to_k", "attn.to_v"),
+    "txt_qkv": ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
+    "img_out": ("attn.to_out.0",),
+    "txt_out": ("attn.to_add_out",),
+    "img_norms": ("attn.norm_q", "attn.norm_k"),
+    "txt_norms": ("attn.norm_added_q", "attn.norm_added_k"),
+}
+# The layers that see only the timestep.
+MODULATION = re.compile(r"_mod\.1|^time_text_embed\.|^norm_out\.")
+_UNSUPPORTED = ("guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope")
+
+
+def expected_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Every tensor of a transformer with this config."""
+    head_dim, text = config["attention_head_dim"], config["joint_attention_dim"]
+    width, channels = config["num_attention_heads"] * head_dim, config["in_channels"]
+    linears = {
+        "img_in": (width, channels),
+        "txt_in": (width, text),
+        "time_text_embed.timestep_embedder.linear_1": (width, 256),
+        "time_text_embed.timestep_embedder.linear_2": (width, width),
+        "norm_out.linear": (2 * width, width),
+        "proj_out": (channels, width),
+    }
+    shapes: dict[str, tuple[int, ...]] = {"txt_norm.weight": (text,)}
+    for block in (f"transformer_blocks.{index}" for index in range(config["num_layers"])):
+        for stream in ("img", "txt"):
+            linears |= {f"{block}.{part}": (width, width) for part in _FUSED[f"{stream}_qkv"] + _FUSED[f"{stream}_out"]}
+            linears[f"{block}.{stream}_mod.1"] = (6 * width, width)
+            linears[f"{block}.{stream}_mlp.net.0.proj"] = (4 * width, width)
+            linears[f"{block}.{stream}_mlp.net.2"] = (width, 4 * width)
+            shapes |= {f"{block}.{part}.weight": (head_dim,) for part in _FUSED[f"{stream}_norms"]}
+    for name, shape in linears.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes
+
+
+class Layers:
+    def __init__(self, config: Mapping[str, Any], placement: Placement, offload_modulation: bool = False) -> None:
+        """Holds nothing until `fill` or `load`."""
+        if unsupported := [name for name in _UNSUPPORTED if config.get(name)]:
+            raise invalid("model", f"its transformer sets {unsupported[0]}, which is not supported; use Qwen-Image")
+        self.config, self.shapes = config, expected_shapes(config)
+        self.placement, self._offload = placement, offload_modulation and placement.cuda
+        self.linears: dict[str, Linear] = {}
+        self.norms: dict[str, torch.Tensor] = {}
+        # Each of our layers, and the checkpoint's modules in it.
+        self.parts: dict[str, list[str]] = {}
+        fused = {part: name for name, parts in _FUSED.items() for part in parts}
+        for module in dict.fromkeys(name.rpartition(".")[0] for name in self.shapes):
+            block, _, part = module.partition(".attn.")
+            self.parts.setdefault(f"{block}.{fused['attn.' + part]}" if part else module, []).append(module)
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, placement: Placement, offload_modulation: bool) -> "Layers":
+        layers = cls(checkpoint.config("transformer/config.json"), placement, offload_modulation)
+        if differing := sorted(layers.shapes.items() ^ checkpoint.shapes("transformer").items()):
+            raise invalid("model", f"its transformer's {differing[0][0]} does not fit its config; download it again")
+        placement.require_room(checkpoint.parameters("transformer", without=("_mod.1",) if layers._offload else ()))
+        with reading(checkpoint) as read:
+            layers.fill(read)
+        return layers
+
+    def fill(self, read: Callable[[str], torch.Tensor]) -> None:
+        for name in self.parts:
+            self._put(name, read, self._home(name))
+
+    def __call__(
+        self, name: str, x: torch.Tensor, lora: Lora | None, gelu_rows: list[int] | None = None
+    ) -> torch.Tensor:
+        """A linear layer. `gelu_rows`, the lengths of the sequences in x, asks for GELU after it."""
+        if lora is None or name not in lora.adapter.layers:
+            return self.linears[name](x, gelu=gelu_rows is not None)
+        y = lora.add(name, x, self.linears[name](x))
+        # On a CPU, torch's GELU rounds a tensor's last few numbers another way: each sequence gets its own call.
+        for rows in () if gelu_rows is None else (y,) if y.is_cuda else y.split(gelu_rows):
+            torch.ops.aten.gelu_(rows, approximate="tanh")
+        return y
+
+    def columns(self) -> dict[str, tuple[str, slice, int]]:
+        """For each linear module of the checkpoint: our layer, its output columns there, and its input width."""
+        found = {}
+        for name in self.linears:
+            for index, module in enumerate(self.parts[name]):
+                outputs, inputs = self.shapes[f"{module}.weight"]
+                found[module] = name, slice(index * outputs, (index + 1) * outputs), inputs
+        return found
+
+    def check(self, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        checked = {}
+        for key, tensor in weights.items():
+            name, shape = own_name(key), tuple(tensor.shape)
+            if name not in self.shapes:
+                remedy = "send it with load_adapter" if "lora" in key else "use the names in its state_dict()"
+                raise invalid("weights", f"{quote(key)} fits nothing in the transformer; {remedy}")
+            if name in checked:
+                raise invalid("weights", f"{quote(key)} names {name} a second time; send each tensor once")
+            if shape != self.shapes[name] or not tensor.is_floating_point():
+                given = f"{tensor.dtype} of shape {list(shape)}"
+                raise invalid("weights", f"{quote(key)} is {given}; give floats of shape {list(self.shapes[name])}")
+            checked[name] = tensor
+        return checked
+
+    def update(self, weights: Mapping[str, torch.Tensor | None], original: Callable[[str], torch.Tensor]) -> None:
+        """One layer at a time, so that an update takes little more memory than the model."""
+        for name, modules in self.parts.items():
+            if not any(f"{module}.{kind}" in weights for module in modules for kind in ("weight", "bias")):
+                continue
+            linear = self.linears.get(name)
+            held = {"weight": linear.dense(), "bias": linear.bias} if linear else {"weight": self.norms[name].flatten()}
+            tensors = {
+                f"{module}.{kind}": part
+                for kind, whole in held.items()
+                if whole is not None
+                for module, part in zip(modules, whole.chunk(len(modules)), strict=True)
+            }
+            for key in tensors.keys() & weights.keys():
+                tensors[key] = original(key) if (given := weights[key]) is None else given
+            self._put(name, tensors.__getitem__, (linear.weight if linear else self.norms[name]).device)
+
+    def move(self, device: torch.device) -> None:
+        for name, linear in self.linears.items():
+            if self._home(name) == self.placement.device:
+                linear.to(device)
+        self.norms = {name: norm.to(device) for name, norm in self.norms.items()}
+
+    def _home(self, name: str) -> torch.device:
+        return torch.device("cpu") if self._offload and name.endswith("_mod.1") else self.placement.device
+
+    def _put(self, name: str, read: Callable[[str], torch.Tensor], device: torch.device) -> None:
+        def joined(kind: str) -> torch.Tensor:
+            tensor = torch.cat([read(f"{part}.{kind}").to(device, self.placement.dtype) for part in self.parts[name]])
+            return tensor.pin_memory() if self._home(name) != self.placement.device else tensor
+
+        if f"{self.parts[name][0]}.bias" in self.shapes:
+            self.linears[name] = Linear(joined("weight"), joined("bias"), prepack=not self.placement.cuda)
+        else:
+            self.norms[name] = joined("weight").view(len(self.parts[name]), -1)
+
+
+@contextlib.contextmanager
+def reading(checkpoint: Checkpoint) -> Iterator[Callable[[str], torch.Tensor]]:
+    """A function from a name to the checkpoint's own tensor, in whichever shard that is."""
+    with contextlib.ExitStack() as opened:
+        files = [opened.enter_context(safe_open(path, "pt")) for path in checkpoint.weight_files("transformer")]
+        shard = {name: file for file in files for name in file.offset_keys()}
+        yield lambda name: shard[name].get_tensor(name)

@@ -1,0 +1,63 @@
+"""The shifts, scales and gates of every block. They depend only on the timestep and the weights: so a cache."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from cachetools import LRUCache
+
+from denoise_svc.lora import Lora
+from denoise_svc.pipelines.qwen_image.layers import MODULATION, Layers
+
+# A miss reads a third of the model's weights, so it serves this many steps. The row count never varies, since a GPU
+# would pick another kernel for another count, and a result would then depend on what was cached.
+_AHEAD = 16
+_CACHE_BYTES = 512 * 2**20
+_CACHE_ENTRIES = 1024
+
+
+class Modulation:
+    """A vector is [12·blocks + 2, width]: in each block, (shift, scale, gate) for attention and for the MLP, of the
+    image and then of the text; and last the output's (scale, shift).
+    """
+
+    def __init__(self, layers: Layers) -> None:
+        self._layers = layers
+        blocks = range(layers.config["num_layers"])
+        self._names = [f"transformer_blocks.{block}.{stream}_mod.1" for block in blocks for stream in ("img", "txt")]
+        self._names.append("norm_out.linear")
+        self._width = layers.shapes["img_in.bias"][0]
+        size = (12 * len(blocks) + 2) * self._width * layers.placement.dtype.itemsize
+        entries = min(max(_CACHE_BYTES // size, _AHEAD), _CACHE_ENTRIES)
+        self._cache: LRUCache[tuple[float, object], torch.Tensor] = LRUCache(entries)
+        self._frequencies = torch.exp(-math.log(10000) * torch.arange(128, dtype=torch.float32) / 128)
+
+    def clear(self) -> None:
+        """The base weights have changed, or must leave the device."""
+        self._cache.clear()
+
+    def relevant(self, lora: Lora | None) -> Lora | None:
+        """The LoRA, if it changes these vectors."""
+        return lora if lora and any(map(MODULATION.search, lora.adapter.layers)) else None
+
+    def get(self, times: Sequence[float], step: int, lora: Lora | None) -> torch.Tensor:
+        """The vector for `times[step]`, a timestep / 1000 in the model's dtype."""
+        version = lora and lora.key
+        if (times[step], version) not in self._cache:
+            ahead = times[step : step + _AHEAD]
+            for time, vector in zip(ahead, self._compute(ahead, lora), strict=False):
+                self._cache[time, version] = vector.clone()
+        return self._cache[times[step], version]
+
+    def _compute(self, times: Sequence[float], lora: Lora | None) -> torch.Tensor:
+        def silu(x: torch.Tensor) -> torch.Tensor:
+            # Row by row: a CPU rounds the last few numbers of a tensor another way.
+            return torch.stack([F.silu(row) for row in x])
+
+        layers, placement = self._layers, self._layers.placement
+        angles = [1000 * (time * self._frequencies) for time in (*times, *[0.0] * (_AHEAD - len(times)))]
+        x = placement.upload(torch.stack([torch.cat((row.cos(), row.sin())) for row in angles])).to(placement.dtype)
+        x = silu(layers("time_text_embed.timestep_embedder.linear_1", x, lora))
+        x = silu(layers("time_text_embed.timestep_embedder.linear_2", x, lora))
+        return torch.cat([layers(name, x, lora) for name in self._names], 1).view(_AHEAD, -1, self._width)

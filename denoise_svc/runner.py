@@ -1,0 +1,202 @@
+"""The loop on the model's thread: every tick advances each scheduled request by one step."""
+
+import contextlib
+import queue
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from denoise_svc.scheduler import Demand, Scheduler
+from denoise_svc.ticket import Finished, Preview, Ticket
+from flowtick import v1 as pb
+from flowtick.device import is_out_of_memory
+from flowtick.errors import Error
+from flowtick.pipeline import DenoiserHalf, State
+
+_COUNTERS = ("ticks", "tick_seconds", "model_seconds", "tokens", "offered_tokens", "samples", "out_of_memory")
+
+
+class Runner:
+    """`submit`, `cancel` and `when_idle` are for other threads. `deliver` is told which tickets have mail."""
+
+    def __init__(
+        self, pipeline: DenoiserHalf[Any], scheduler: Scheduler[Ticket], deliver: Callable[[set[Ticket]], object]
+    ) -> None:
+        self.pipeline, self.scheduler, self._deliver = pipeline, scheduler, deliver
+        self.states: dict[Ticket, State] = {}
+        self.totals: Counter[str] = Counter(dict.fromkeys(_COUNTERS, 0))
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._barriers: list[tuple[Callable[[], None], Future[None]]] = []
+        self._mailed: set[Ticket] = set()
+
+    def submit(self, ticket: Ticket) -> None:
+        ticket.report("queued", 0, 0, self.totals["ticks"])
+        self._inbox.put(partial(self.scheduler.add, ticket, ticket.memory))
+
+    def cancel(self, ticket: Ticket) -> None:
+        self._inbox.put(partial(self._end, ticket, None))
+
+    def when_idle(self, action: Callable[[], None]) -> Future[None]:
+        """Run `action` once the requests that were submitted before it have ended."""
+        self._inbox.put(partial(self._barriers.append, (action, future := Future[None]())))
+        return future
+
+    def run(self, watched: Callable[[], contextlib.AbstractContextManager[None]]) -> NoReturn:
+        while True:
+            while not (self.scheduler and self._inbox.empty()):
+                self._pass_barriers()
+                self._inbox.get()()
+            with watched(), self._timing("tick_seconds"):
+                self.tick()
+
+    def tick(self) -> None:
+        self.totals["ticks"] += 1
+        self._start(self.scheduler.admit())
+        self._prepare([ticket for ticket in self.states if ticket.phase == "prepare"])
+        # Those whose prepare phase has just ended are among these.
+        ready = {ticket: Demand(s.samples, s.tokens) for ticket, s in self.states.items() if ticket.phase == "denoise"}
+        self._denoise(self.scheduler.share(ready))
+        self._send_mail()
+        self._decode([ticket for ticket in self.states if ticket.phase == "decode"])
+
+    def _start(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            with self._alone(ticket):
+                self.states[ticket] = self.pipeline.start(ticket.job)
+                self._advance(ticket)
+
+    def _prepare(self, tickets: list[Ticket]) -> None:
+        if not tickets:
+            return
+        try:
+            with self._timing("model_seconds"):
+                self.pipeline.prepare_step([self.states[ticket] for ticket in tickets])
+        except Exception as cause:
+            failure = self.pipeline.placement.explain(cause)
+        else:
+            for ticket in tickets:
+                with self._alone(ticket):
+                    ticket.prepare_steps += 1
+                    left = self.pipeline.prepare_steps_remaining(self.states[ticket])
+                    ticket.report("prepare", ticket.prepare_steps, ticket.prepare_steps + left, self.totals["ticks"])
+                    self._advance(ticket)
+            return
+        if len(tickets) == 1:
+            return self._end(tickets[0], failure)
+        for ticket in tickets:
+            self._prepare([ticket])
+
+    def _denoise(self, shares: dict[Ticket, int]) -> None:
+        if not shares:
+            return
+        batch = [(self.states[ticket], count) for ticket, count in shares.items()]
+        tokens, samples = sum(state.tokens * count for state, count in batch), sum(shares.values())
+        try:
+            with self._timing("model_seconds"):
+                witnesses = [witness.float().sum() for witness in self.pipeline.denoise_step(batch)]
+                sound = torch.stack(witnesses).isfinite().tolist()  # the tick's one wait for the device
+        except Exception as cause:
+            failure, short_of_memory = self.pipeline.placement.explain(cause), is_out_of_memory(cause)
+        else:
+            self.totals.update(tokens=tokens, samples=samples, offered_tokens=max(self.scheduler.token_budget, tokens))
+            for ticket, finite in zip(shares, sound, strict=True):
+                with self._alone(ticket):
+                    if not finite:
+                        raise Error("this request's numbers became NaN or infinite; check its inputs and the weights")
+                    self._advance(ticket)
+            return
+        # Out here, the exception and the tensors that its frames held are gone.
+        self.totals["out_of_memory"] += short_of_memory
+        if short_of_memory and samples > 1:
+            self.scheduler.shrink(tokens)
+        elif len(shares) == 1:
+            self._end(next(iter(shares)), failure)
+        else:
+            for ticket, count in shares.items():
+                self._denoise({ticket: count})
+
+    def _advance(self, ticket: Ticket) -> None:
+        """After a step: pass on what is new, and move to the phase that the state calls for."""
+        state = self.states[ticket]
+        if state.error:
+            raise state.error
+        ticket.write(state.text)
+        if state.step > ticket.steps_reported:
+            ticket.steps_reported = state.step
+            ticket.report("denoise", state.step, state.steps, self.totals["ticks"])
+            if ticket.wants_preview(state.step):
+                ticket.outbox.append(Preview(state.step, self.pipeline.preview(state).cpu()))
+        preparing = self.pipeline.prepare_steps_remaining(state)
+        ticket.enter("prepare" if preparing else "denoise" if state.samples else "decode")
+        if ticket.outbox:
+            self._mailed.add(ticket)
+
+    def _decode(self, tickets: Sequence[Ticket]) -> None:
+        for ticket in tickets:
+            state = self.states[ticket]
+            with self._alone(ticket), self._timing("model_seconds"):
+                if not self.pipeline.decode_part(state, max(self.scheduler.token_budget // state.tokens, 1)):
+                    tensors = self.pipeline.decode(state)
+                    self.pipeline.placement.wait()
+                    ticket.enter("done")
+                    self._end(ticket, Finished(tensors, self._summary(ticket, state)))
+            self._send_mail()
+
+    def _summary(self, ticket: Ticket, state: State) -> pb.Result:
+        return pb.Result(
+            sigmas=state.sigmas,
+            sde_steps=state.sde_steps,
+            text=state.text,
+            finish_reason=state.finish_reason,
+            warnings=state.warnings,
+            stage_durations=ticket.durations,
+            peak_memory_mb=self.pipeline.placement.peak_megabytes(),
+        )
+
+    def _end(self, ticket: Ticket, outcome: Finished | Error | None) -> None:
+        """The one way out, for a request that finished, failed or was cancelled."""
+        if (state := self.states.pop(ticket, None)) is not None:
+            try:
+                self.pipeline.release(state)
+            except Exception as cause:
+                self.pipeline.placement.explain(cause)
+        self.scheduler.remove(ticket)
+        if outcome is not None:
+            ticket.outbox.append(outcome)
+            self._mailed.add(ticket)
+
+    def _send_mail(self) -> None:
+        if self._mailed:
+            mailed, self._mailed = self._mailed, set()
+            self._deliver(mailed)
+
+    def _pass_barriers(self) -> None:
+        while self._barriers and not self.scheduler:
+            action, future = self._barriers.pop(0)
+            try:
+                action()
+            except Error as error:  # anything else may have left the weights half changed, and ends the process
+                future.set_exception(error)
+            else:
+                future.set_result(None)
+
+    @contextlib.contextmanager
+    def _alone(self, ticket: Ticket) -> Iterator[None]:
+        """What goes wrong in here fails this request, and no other."""
+        try:
+            yield
+        except Exception as cause:
+            self._end(ticket, self.pipeline.placement.explain(cause))
+
+    @contextlib.contextmanager
+    def _timing(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.totals[name] += time.perf_counter() - began  # type: ignore[assignment]

@@ -1,0 +1,174 @@
+"""The Denoiser service: jobs in, events out. Copies, PNG files and messages are made here, off the model's thread."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf.empty_pb2 import Empty
+from PIL import Image
+
+from denoise_svc.runner import Runner
+from denoise_svc.scheduler import Scheduler
+from denoise_svc.ticket import Finished, Preview, Ticket
+from denoise_svc.weights import Weights
+from flowtick import parameters, png, tensors
+from flowtick import v1 as pb
+from flowtick.checkpoint import Checkpoint
+from flowtick.device import Placement, to_torch
+from flowtick.errors import Error, invalid
+from flowtick.options import DenoiserOptions, ModelOptions
+from flowtick.pipeline import DenoiserHalf, Job, find_half
+from flowtick.service.channels import ACCEPTED
+from flowtick.service.logs import log
+from flowtick.service.model_thread import ModelThread
+from flowtick.service.upload import Incoming
+from flowtick.v1 import stages_pb2_grpc
+
+_CPU_TOKEN_BUDGET = 4096
+# A larger tick is no faster on a GPU, and keeps newcomers waiting.
+_GPU_TOKEN_BUDGET = 65536
+_PREVIEW_SIDE = 512
+
+
+def load(model: ModelOptions, options: DenoiserOptions, replica: int) -> tuple[DenoiserHalf[Any], Scheduler[Ticket]]:
+    """A warm pipeline, and a scheduler with budgets for the memory that it leaves. Runs on the model's thread."""
+    placement, checkpoint = Placement.choose(model, replica), Checkpoint.find(model.model)
+    pipeline = find_half(checkpoint, model.pipeline, "denoise_svc.pipelines")(checkpoint, placement, options)
+    pipeline.warm_up()
+    served = pipeline.capabilities
+    served.pipeline = served.pipeline or model.pipeline or type(pipeline).__name__
+    served.model, served.fingerprint, served.dtype = checkpoint.name, checkpoint.fingerprint, placement.dtype_name
+    served.description = served.description or checkpoint.config("flowtick.json").get("description", "")
+    served.uses_encoder |= pipeline.encoder is not None
+    # A quarter for the requests' state and a quarter for a tick; the rest for decoding, and results on their way out.
+    quarter = placement.free_bytes() // 4
+    tokens = (
+        min(max(quarter // pipeline.bytes_per_token(), 1), _GPU_TOKEN_BUDGET) if placement.cuda else _CPU_TOKEN_BUDGET
+    )
+    return pipeline, Scheduler(options.token_budget or tokens, options.memory_budget or quarter)
+
+
+class Denoiser:
+    name = "flowtick.v1.Denoiser"
+
+    def __init__(self, thread: ModelThread, pipeline: DenoiserHalf[Any], scheduler: Scheduler[Ticket]) -> None:
+        self._thread, self._pipeline, self._scheduler = thread, pipeline, scheduler
+        loop = asyncio.get_running_loop()
+        self.runner = Runner(pipeline, scheduler, lambda tickets: loop.call_soon_threadsafe(_wake, tickets))
+        self._weights = Weights(self.runner)
+
+    def register(self, server: grpc.aio.Server) -> None:
+        stages_pb2_grpc.add_DenoiserServicer_to_server(self, server)  # type: ignore[arg-type]
+
+    def healthy(self) -> bool:
+        return self._thread.ticking()
+
+    async def Run(self, message: pb.Job, context: Any) -> None:
+        began = time.monotonic()
+        await context.send_initial_metadata(ACCEPTED)
+        conditioning = {name: to_torch(tensors.decode(tensor, name)) for name, tensor in message.conditioning.items()}
+        job = Job(message.request, message.method, conditioning, self._weights.adapter_for(message.weights))
+        if (memory := self._pipeline.memory(job)) > (most := self._scheduler.largest_request):
+            raise invalid(
+                "num_outputs_per_prompt" if job.request.num_outputs_per_prompt > 1 else _size_field(job.request),
+                f"the request needs {memory} bytes of state, and the denoiser has {most} for one; "
+                "ask for less, or raise --memory-budget",
+            )
+        # Nothing is awaited between the check of the weights and this, so no update can come between them.
+        self.runner.submit(ticket := Ticket(message.request_id, job, memory))
+        try:
+            async for event in self._events(ticket, message.weights_version):
+                await context.write(event)
+        finally:
+            self.runner.cancel(ticket)
+            seconds = round(time.monotonic() - began, 4)
+            log("info", "job ended", request_id=ticket.request_id, phase=ticket.phase, seconds=seconds)
+
+    async def Describe(self, _: Empty, context: Any) -> pb.Description:
+        placement, scheduler = self._pipeline.placement, self._scheduler
+        counters = {f"{name}_total": value for name, value in self.runner.totals.items()}
+        status = pb.StageStatus(
+            healthy=self.healthy(),
+            device=str(placement.device),
+            pid=os.getpid(),
+            active_requests=len(scheduler),
+            queued_requests=len(scheduler.waiting),
+            counters={**counters, "token_budget": scheduler.token_budget, "peak_memory_mb": placement.peak_megabytes()},
+        )
+        numerics = " ".join(filter(None, (self._pipeline.numerics, "deterministic" * placement.deterministic)))
+        return pb.Description(
+            status=status, capabilities=self._pipeline.capabilities, state=self._weights.state, numerics=numerics
+        )
+
+    async def Upload(self, _: Any, context: Any) -> pb.UploadResponse:
+        return pb.UploadResponse(names=await self._weights.receive(Incoming(context)))
+
+    async def Sync(self, state: pb.StageState, context: Any) -> pb.SyncResponse:
+        return pb.SyncResponse(missing=await asyncio.shield(self._weights.sync(state)))
+
+    async def _events(self, ticket: Ticket, weights_version: int) -> AsyncIterator[pb.Event]:
+        while True:
+            while not ticket.outbox:
+                await ticket.mail.wait()
+                ticket.mail.clear()
+            item = ticket.outbox.popleft()
+            if isinstance(item, Error):
+                raise item
+            if isinstance(item, Finished):
+                break
+            if isinstance(item, Preview):
+                for output, pixels in enumerate(item.pixels.numpy()):
+                    file = await asyncio.to_thread(_thumbnail, pixels)
+                    yield pb.Event(preview=pb.Preview(output=output, step=item.step, png=file))
+            else:
+                yield item
+        job = ticket.job
+        arrays = await asyncio.to_thread(self._pipeline.placement.download, item.tensors)
+        item.tensors.clear()  # a slow reader holds none of the device's memory
+        if job.request.output_type == "png":
+            for output, pixels in enumerate(arrays.pop("pixels", ())):
+                file = await asyncio.to_thread(png.encode, pixels, self._settings(job, output, weights_version))
+                for piece in tensors.pieces(file):
+                    yield pb.Event(image=pb.Image(output=output, png=piece))
+        for event in tensors.events(arrays):
+            yield event
+        yield pb.Event(result=item.summary)
+
+    def _settings(self, job: Job, output: int, weights_version: int) -> dict[str, Any]:
+        """`getattr(client, method)(**parameters).images[output]` is this picture again, given what is `omitted`."""
+        given = parameters.given(job.request)
+        bulky = [name for name in given if name in ("latents", "image")]
+        for side in ("prompt", "negative_prompt"):
+            if f"{side}_embeds" in job.conditioning and not any(name.startswith(side) for name in given):
+                bulky.append(f"{side}_embeds")
+        served = self._pipeline.capabilities
+        delivery = ("output_type", "progress", "timeout", "preview_every", "cache_salt")
+        return {
+            "method": job.method,
+            "parameters": parameters.keywords(parameters.without(job.request, *bulky, *delivery)),
+            "omitted": bulky,
+            "output": output,
+            "model": served.model,
+            "fingerprint": served.fingerprint,
+            "dtype": served.dtype,
+            "weights_version": weights_version,
+        }
+
+
+def _wake(tickets: set[Ticket]) -> None:
+    for ticket in tickets:
+        ticket.mail.set()
+
+
+def _size_field(request: pb.Request) -> str:
+    return "max_tokens" if request.modalities == ["text"] else "height"
+
+
+def _thumbnail(pixels: np.ndarray) -> bytes:
+    image = Image.fromarray(pixels)
+    image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+    return png.encode(np.asarray(image))

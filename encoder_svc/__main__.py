@@ -1,0 +1,27 @@
+"""`python -m encoder_svc`: turns text or token IDs into embeddings."""
+
+import argparse
+import os
+from typing import Any
+
+from flowtick.options import EncoderOptions, ModelOptions, ServerOptions
+from flowtick.service import process, server
+from flowtick.service.model_thread import ModelThread
+
+
+async def main(flags: dict[str, Any]) -> None:
+    serving, model, options = ServerOptions.pick(flags), ModelOptions.pick(flags), EncoderOptions.pick(flags)
+    server.check(serving)
+    # Between prompts, its threads would spin on the cores that a denoiser needs. OpenMP reads this as torch loads.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    from encoder_svc.service import Encoder
+
+    thread = ModelThread(model.tick_timeout)
+    await server.serve(await thread.call(Encoder, thread, model, options), serving)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m encoder_svc", description=__doc__)
+    ModelOptions.add_flags(parser, "model")
+    EncoderOptions.add_flags(parser, "encoder")
+    process.run("encoder", parser, main)

@@ -1,0 +1,105 @@
+"""The Encoder service."""
+
+import asyncio
+import hashlib
+import os
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.empty_pb2 import Empty
+
+from encoder_svc.cache import Cache, Tensors
+from flowtick import tensors
+from flowtick import v1 as pb
+from flowtick.checkpoint import Checkpoint
+from flowtick.device import Placement
+from flowtick.errors import unavailable
+from flowtick.options import EncoderOptions, ModelOptions
+from flowtick.pipeline import DenoiserHalf, EncoderHalf, Job, find_half
+from flowtick.service.channels import ACCEPTED
+from flowtick.service.logs import log
+from flowtick.service.model_thread import ModelThread
+from flowtick.v1 import stages_pb2_grpc
+
+
+class Encoder:
+    name = "flowtick.v1.Encoder"
+
+    def __init__(self, thread: ModelThread, model: ModelOptions, options: EncoderOptions) -> None:
+        """Runs on the model's thread."""
+        self._thread, self._cache = thread, Cache(options.cache_bytes)
+        self._placement = Placement.choose(model)
+        checkpoint = Checkpoint.find(model.model)
+        kind = find_half(checkpoint, model.pipeline, "encoder_svc.pipelines")
+        if kind is not None and issubclass(kind, DenoiserHalf):
+            kind = kind.encoder
+        # None for a pipeline that has no such half: the gateway then sends no work.
+        self._half: EncoderHalf[Any] | None = kind and kind(checkpoint, self._placement)
+        self._served = pb.Capabilities(
+            model=checkpoint.name, fingerprint=checkpoint.fingerprint, dtype=self._placement.dtype_name
+        )
+        self._tokenising = ThreadPoolExecutor(1, "tokenizer")
+        self._state, self._active = pb.StageState(), 0
+
+    def register(self, server: grpc.aio.Server) -> None:
+        stages_pb2_grpc.add_EncoderServicer_to_server(self, server)  # type: ignore[arg-type]
+
+    def healthy(self) -> bool:
+        return self._thread.ticking()
+
+    async def Encode(self, message: pb.Job, context: Any) -> None:
+        if self._half is None or self._state.asleep:
+            raise unavailable("this encoder is asleep, or its pipeline has no encoder half")
+        began = time.monotonic()
+        reply = pb.Conditioning()
+        warnings: list[str] = []
+        self._active += 1
+        try:
+            await context.send_initial_metadata(ACCEPTED)
+            job = Job(message.request, message.method)
+            prompts = await asyncio.wrap_future(self._tokenising.submit(self._prompts, self._half, job, warnings))
+            for prefix, (key, prompt) in prompts.items():
+                made = await self._cache.get(key, partial(self._thread.call, self._encode, self._half, prompt))
+                reply.MergeFrom(pb.Conditioning(tensors={prefix + name: tensor for name, tensor in made.items()}))
+        finally:
+            self._active -= 1
+            log("info", "job ended", request_id=message.request_id, seconds=round(time.monotonic() - began, 4))
+        reply.warnings.extend(warnings)
+        await context.write(reply)
+
+    async def Describe(self, _: Empty, context: Any) -> pb.Description:
+        status = pb.StageStatus(
+            healthy=self.healthy(),
+            device=str(self._placement.device),
+            pid=os.getpid(),
+            active_requests=self._active,
+            counters=self._cache.counters(),
+        )
+        return pb.Description(status=status, capabilities=self._served, state=self._state)
+
+    async def Sync(self, state: pb.StageState, context: Any) -> pb.SyncResponse:
+        def switch() -> None:
+            if self._half is not None and state.asleep != self._state.asleep:
+                self._placement.move(self._half.move, state.asleep)
+            self._state = state
+
+        await self._thread.call(switch)
+        return pb.SyncResponse()
+
+    @staticmethod
+    def _prompts(half: EncoderHalf[Any], job: Job, warnings: list[str]) -> dict[str, tuple[bytes, Any]]:
+        """Each prompt with its key in the cache."""
+        salt = job.request.cache_salt if job.request.HasField("cache_salt") else None
+        prompts = half.prompts(job, warnings).items()
+        return {prefix: (hashlib.sha256(pickle.dumps((salt, prompt))).digest(), prompt) for prefix, prompt in prompts}
+
+    def _encode(self, half: EncoderHalf[Any], prompt: Any) -> Tensors:
+        try:
+            with self._thread.watched():
+                return {name: tensors.encode(tensors.as_array(tensor)) for name, tensor in half.encode(prompt).items()}
+        except Exception as cause:
+            raise self._placement.explain(cause) from None

@@ -1,0 +1,30 @@
+"""The `flowtick` command. Each subcommand is a module with `add_flags` and `run`."""
+
+import argparse
+import importlib.metadata
+import sys
+
+from flowtick.cli import generate, serve, status
+from flowtick.cli.terminal import say
+from flowtick.errors import Error
+
+COMMANDS = {"serve": serve, "generate": generate, "status": status}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="flowtick", description="Images and FlowGRPO rollouts from flow-matching models."
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("flowtick"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        # No abbreviations: a later flag would make one that works today ambiguous.
+        module.add_flags(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
+    flags = vars(parser.parse_args())
+    try:
+        COMMANDS[flags.pop("command")].run(flags)
+    except Error as error:
+        say(f"flowtick: {error}")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,88 @@
+"""The flags that commands share: a request's parameters, made from the proto, and where to send it."""
+
+import argparse
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.descriptor import FieldDescriptor
+
+import flowtick
+from flowtick import options
+from flowtick import v1 as pb
+from flowtick.cli.terminal import say
+from flowtick.client.request import is_list
+from flowtick.errors import invalid
+from flowtick.parameters import FIELDS, TENSORS
+
+# The flags of `flowtick serve` that shape a stack which a command starts for itself.
+_STACK = {
+    options.ModelOptions: ("model", "pipeline", "device", "dtype", "threads", "deterministic"),
+    options.StackOptions: ("denoisers", "thinker", "encoder_device"),
+    options.DenoiserOptions: ("vae_tile_above", "offload_modulation", "eager"),
+}
+_TYPES = {FieldDescriptor.TYPE_INT32: int, FieldDescriptor.TYPE_INT64: int, FieldDescriptor.TYPE_DOUBLE: float}
+
+
+def add_parameters(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
+    group = parser.add_argument_group("parameters")
+    comments = json.loads((Path(pb.__file__).parent / "request_help.json").read_text(encoding="utf-8"))
+    for name, field in FIELDS.items():
+        if name in ("prompt", "progress", "preview_every", *without):
+            continue
+        kind = _TYPES.get(field.type, str)
+        how: dict[str, Any] = {"type": kind, "metavar": kind.__name__.upper()}
+        if field.type == FieldDescriptor.TYPE_BOOL:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif name in TENSORS:
+            how = {"type": _array, "metavar": "FILE.npy"}
+        elif name == "extra_args":
+            how = {"type": json.loads, "metavar": "JSON"}
+        elif name == "image":
+            how = {"action": "append", "metavar": "FILE"}
+        elif is_list(name):
+            how |= {"nargs": "+"}
+        text = comments[name].replace("%", "%%") or f"As --{name.removeprefix('negative_').replace('_', '-')}."
+        group.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, help=text, **how)
+
+
+def parameters(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if name in FIELDS and value is not None}
+
+
+def _array(path: str) -> np.ndarray:
+    try:
+        return np.load(path, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise argparse.ArgumentTypeError(f"{path!r} is not a NumPy .npy file ({error})") from None
+
+
+def add_connection(parser: argparse.ArgumentParser, own_stack: bool = True) -> None:
+    group = parser.add_argument_group("server")
+    text = "a running stack" + ("; without it, one is started and stopped" if own_stack else " (default: %(default)s)")
+    group.add_argument(
+        "--server", metavar="HOST:PORT", default=None if own_stack else options.DEFAULT_ADDRESS, help=text
+    )
+    group.add_argument("--token", help=f"the server's token; or set {options.TOKEN_VARIABLE}")
+    text = "use TLS, trusting this PEM file or else the system's authorities"
+    group.add_argument("--tls", nargs="?", const=True, default=False, metavar="FILE", help=text)
+    for (kind, names), title in zip(_STACK.items() if own_stack else (), ("model", "stack", "denoiser"), strict=False):
+        kind.add_flags(parser, f"{title}, without --server", only=names)
+
+
+@contextlib.contextmanager
+def connect(flags: dict[str, Any]) -> Iterator["flowtick.Client"]:
+    """A client of --server, or of a stack that lasts as long as it does."""
+    stack = {name: flags[name] for names in _STACK.values() for name in names if name in flags}
+    with contextlib.ExitStack() as opened:
+        if (address := flags["server"]) is None:
+            if flags["tls"]:
+                raise invalid("tls", "is for reaching --server; give that too, or leave this out")
+            say(f"starting {stack.get('model', 'demo')}")
+            address = opened.enter_context(flowtick.serve(token=flags["token"], **stack)).address
+        elif stack:
+            raise invalid(next(iter(stack)), "sets up a new stack, but --server names a running one; give one of them")
+        yield opened.enter_context(flowtick.Client(address, flags["token"], flags["tls"]))

@@ -1,0 +1,77 @@
+"""Make images, or text, from a prompt."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tqdm import tqdm
+
+from flowtick.cli import flags as shared
+from flowtick.cli.terminal import inert, say
+from flowtick.client import calls, request
+from flowtick.errors import invalid
+from flowtick.parameters import PROMPTS, ROLLOUT_ONLY
+
+if TYPE_CHECKING:
+    from flowtick import Client, Result
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help='for the demo model, such as "a red circle"')
+    text = "the PNG file (default: out.png); several outputs are numbered, and tensors go beside it as .npy files"
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE.png", help=text)
+    shared.add_connection(parser)
+    shared.add_parameters(parser, without=ROLLOUT_ONLY)
+
+
+def run(flags: dict[str, Any]) -> None:
+    parameters, output = shared.parameters(flags), flags["output"] or Path("out.png")
+    # All that can be checked is, before a stack is started.
+    if parameters.keys().isdisjoint(PROMPTS):
+        raise invalid("prompt", 'is missing; try: flowtick generate "a red circle" -o out.png')
+    if parameters.setdefault("output_type", "png") not in ("png", "latent"):
+        raise invalid("output_type", "the command writes files; give png or latent")
+    request.build(parameters)
+    if output.suffix.lower() != ".png" or os.path.isdir(output):
+        raise invalid("output", f"{output} is not the name of a PNG file; give one such as out.png")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(output.parent, os.W_OK):
+            raise PermissionError(f"{output.parent} is read-only")
+        with shared.connect(flags) as client:
+            if description := client.capabilities().description:
+                say(description)
+            result = _follow(client, parameters)
+        for warning in result.warnings:
+            say(f"warning: {warning}")
+        _save(result, output)
+    except OSError as error:
+        raise invalid("output", f"cannot be written ({error}); choose another place") from None
+
+
+def _follow(client: "Client", parameters: dict[str, Any]) -> "Result":
+    with client.stream(**parameters) as events, tqdm(desc="queued", unit="step", leave=False) as bar:
+        for event in events:
+            if event.result:
+                return event.result
+            if event.kind == "progress":
+                bar.set_description_str(event.phase, refresh=False)
+                bar.total = event.total or None
+                bar.update(event.step - bar.n)
+    raise calls.cut_short()
+
+
+def _save(result: "Result", output: Path) -> None:
+    if result.text is not None:
+        print(inert(result.text))
+    if result.finish_reason == "length":
+        say("warning: the text stopped at --max-tokens")
+    for index, file in enumerate(result.png):
+        path = output.with_stem(f"{output.stem}-{index}") if len(result.png) > 1 else output
+        path.write_bytes(file)
+        say(f"wrote {path} (seed {result.seeds[index]})")
+    for name in result.tensors:
+        np.save(path := output.with_suffix(f".{name}.npy"), getattr(result, name))
+        say(f"wrote {path}")

@@ -1,0 +1,47 @@
+"""Show a running stack's stages, capabilities, queue and adapters."""
+
+import argparse
+import json
+import textwrap
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+
+from flowtick import v1 as pb
+from flowtick.cli import flags as shared
+from flowtick.cli.terminal import inert
+from flowtick.parameters import keywords
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    shared.add_connection(parser, own_stack=False)
+
+
+def run(flags: dict[str, Any]) -> None:
+    with shared.connect(flags) as client:
+        status = client.status()
+        # Asking for the capabilities would wait for a denoiser.
+        serving = any(stage.role == "denoiser" and stage.healthy for stage in status.stages)
+        capabilities = client.capabilities() if serving else pb.Capabilities()
+    if flags["json"]:
+        how = {"preserving_proto_field_name": True, "always_print_fields_with_no_presence": True}
+        both = {"status": status, "capabilities": capabilities}
+        print(json.dumps({name: MessageToDict(message, **how) for name, message in both.items()}, indent=1))  # type: ignore[arg-type]
+        return
+    rows = {
+        "model": f"{capabilities.model} ({capabilities.pipeline}, {capabilities.dtype})" if serving else "unknown",
+        "draws": capabilities.description,
+        "methods": ", ".join(capabilities.methods),
+        "takes": ", ".join(capabilities.parameters),
+        "defaults": ", ".join(f"{name}={value}" for name, value in keywords(capabilities.defaults).items()),
+        "requests": f"{status.active_requests} active, {status.queued_requests} queued" + ", asleep" * status.asleep,
+        "weights": f"version {status.weights_version}",
+        "adapters": ", ".join(status.adapters) or "none",
+    }
+    for name, text in rows.items():
+        if text:
+            print(textwrap.fill(inert(text), 100, initial_indent=f"{name:<10}", subsequent_indent=" " * 10))
+    for stage in status.stages:
+        health = stage.problem or f"healthy on {stage.device}, pid {stage.pid}, {stage.active_requests} active"
+        print(inert(f"{stage.role:<10}{stage.address:<22}{health}"))

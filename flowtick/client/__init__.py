@@ -1,0 +1,1 @@
+"""The Python client: keywords in, NumPy arrays out."""

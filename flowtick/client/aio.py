@@ -1,0 +1,170 @@
+"""The asynchronous client."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import grpc
+from google.protobuf.empty_pb2 import Empty
+
+from flowtick import v1 as pb
+from flowtick.client import calls, uploads
+from flowtick.client.events import Collector, Event
+from flowtick.client.request import text
+from flowtick.client.result import Result
+from flowtick.errors import Error
+from flowtick.options import DEFAULT_ADDRESS
+from flowtick.service.channels import Peer
+from flowtick.v1.gateway_pb2_grpc import GatewayStub
+
+
+class AsyncClient:
+    """`Client` for asyncio: the same arguments and methods. Cancelling a task cancels its request.
+
+    It belongs to the event loop on which it makes its first call.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        token: str | None = None,
+        tls: bool | str | os.PathLike[str] = False,
+        queue_wait: float = 600.0,
+    ) -> None:
+        self.address, self._queue_wait = address, queue_wait
+        self._peer = Peer.of(address, token, tls)
+
+    async def generate(self, prompt: str | None = None, **parameters: Any) -> Result:
+        return await self._result("Generate", {"prompt": prompt, **parameters})
+
+    async def rollout(self, prompt: str | None = None, **parameters: Any) -> Result:
+        return await self._result("Rollout", {"prompt": prompt, **parameters})
+
+    async def encode(self, prompt: str | None = None, **parameters: Any) -> Result:
+        return await self._result("Encode", {"prompt": prompt, **parameters})
+
+    def stream(self, prompt: str | None = None, **parameters: Any) -> AsyncGenerator[Event, None]:
+        """Use with `async for`; `aclose()` cancels the request."""
+        return self._events(calls.Call(None, {"prompt": prompt, **parameters}, self.address, self._queue_wait))
+
+    def rollout_many(
+        self, prompts: calls.Prompts, concurrency: int = 16, **parameters: Any
+    ) -> AsyncGenerator[tuple[int, Result | Error], None]:
+        return self._many("Rollout", calls.each(prompts, parameters, concurrency), concurrency)
+
+    def generate_many(
+        self, prompts: calls.Prompts, concurrency: int = 16, **parameters: Any
+    ) -> AsyncGenerator[tuple[int, Result | Error], None]:
+        return self._many("Generate", calls.each(prompts, parameters, concurrency), concurrency)
+
+    async def capabilities(self) -> pb.Capabilities:
+        return await self._unary("GetCapabilities", Empty())
+
+    async def status(self) -> pb.Status:
+        return await self._unary("GetStatus", Empty())
+
+    async def load_adapter(self, name: str, weights: uploads.Weights, alpha: float | None = None) -> int:
+        return await self._upload("LoadAdapter", uploads.adapter(name, weights, alpha))
+
+    async def unload_adapter(self, name: str) -> int:
+        return (await self._unary("UnloadAdapter", pb.UnloadAdapterRequest(name=text("name", name)))).weights_version
+
+    async def update_weights(self, weights: uploads.Weights) -> int:
+        return await self._upload("UpdateWeights", uploads.base(weights))
+
+    async def sleep(self) -> None:
+        await self._unary("Sleep", Empty())
+
+    async def wake(self) -> None:
+        await self._unary("Wake", Empty())
+
+    async def abort_all(self) -> int:
+        return (await self._unary("AbortAll", Empty())).aborted
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @cached_property
+    def _channel(self) -> Any:
+        return self._peer.open(grpc.aio)
+
+    @cached_property
+    def _stub(self) -> Any:
+        return GatewayStub(self._channel)
+
+    def _start(self, method: str, request: Any, timeout: float | None = None) -> Any:
+        try:
+            return getattr(self._stub, method)(request, metadata=self._peer.metadata, timeout=timeout)
+        except grpc.aio.UsageError as error:
+            raise calls.closed(error) from None
+
+    async def _unary(self, method: str, request: Any) -> Any:
+        try:
+            return await self._start(method, request)
+        except grpc.RpcError as failure:
+            raise calls.explain(failure, self.address) from None
+
+    async def _upload(self, method: str, upload: uploads.Upload) -> int:
+        async def parts() -> AsyncIterator[pb.WeightsPart]:
+            # Reading a tensor waits for a disk or a GPU.
+            source = upload.parts()
+            while part := await asyncio.to_thread(next, source, None):
+                yield part
+
+        with upload.blame():
+            return (await self._unary(method, parts())).weights_version
+
+    async def _events(self, call: calls.Call) -> AsyncGenerator[Event, None]:
+        while True:
+            collector, last = Collector(), None
+            reply = self._start(call.method, *call.next_try())
+            try:
+                async for message in reply:
+                    if (event := collector.take(message)) and event.result:
+                        last = event  # held until the call has ended, when the server no longer counts it
+                    elif event:
+                        yield event
+            except grpc.RpcError as failure:
+                await asyncio.sleep(call.back_off(failure))
+                continue
+            finally:
+                reply.cancel()
+            if last:
+                yield last
+            return
+
+    async def _result(self, method: str, parameters: Mapping[str, Any]) -> Result:
+        call = calls.Call(method, parameters, self.address, self._queue_wait)
+        async with contextlib.aclosing(self._events(call)) as events:
+            async for event in events:
+                if event.result:
+                    return event.result
+        raise calls.cut_short()
+
+    async def _many(
+        self, method: str, waiting: Iterator[tuple[int, dict[str, Any]]], concurrency: int
+    ) -> AsyncGenerator[tuple[int, Result | Error], None]:
+        running: dict[asyncio.Task[Result], int] = {}
+        try:
+            while True:
+                for index, parameters in itertools.islice(waiting, concurrency - len(running)):
+                    running[asyncio.create_task(self._result(method, parameters))] = index
+                if not running:
+                    return
+                for task in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    failure = task.exception()
+                    yield running.pop(task), failure if isinstance(failure, Error) else task.result()
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)

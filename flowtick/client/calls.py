@@ -1,0 +1,89 @@
+"""What the blocking and the asynchronous client decide alike: the call to make, its errors, and when to try again."""
+
+import itertools
+import random
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import grpc
+
+from flowtick import v1 as pb
+from flowtick.client import request as requests
+from flowtick.errors import Error, invalid, is_transport_failure, quote
+from flowtick.parameters import ROLLOUT_ONLY, given
+
+Prompts = Iterable[str | Mapping[str, Any]]
+# Seconds past `timeout` that the gateway gets to report it, before the client gives up on its own.
+_GRACE = 0.5
+_LONGEST_WAIT = 5.0
+_TOO_LARGE = "larger than max"
+
+
+class Call:
+    """A request, over all its tries."""
+
+    def __init__(self, method: str | None, parameters: Mapping[str, Any], address: str, queue_wait: float) -> None:
+        """With no method, this is a stream: of a rollout if any parameter belongs to one."""
+        self.request = request = requests.build(parameters)
+        self.method = method or ("Rollout" if set(given(request)) & set(ROLLOUT_ONLY) else "Generate")
+        if not request.HasField("progress"):
+            request.progress = method is None
+        if not request.HasField("output_type") and method != "Encode":
+            request.output_type = "pil"
+        self._address, self._tries = address, 0
+        self._timeout = request.timeout if 0 < request.timeout < 1e9 else None
+        self._began, self._patience = time.monotonic(), min(queue_wait, self._timeout or queue_wait)
+
+    def next_try(self) -> tuple[pb.Request, float | None]:
+        """The request and its gRPC timeout."""
+        if self._timeout is None:
+            return self.request, None
+        if self._tries:
+            self.request.timeout = max(self._timeout - (time.monotonic() - self._began), 1e-3)
+        return self.request, self.request.timeout + _GRACE
+
+    def back_off(self, failure: grpc.RpcError) -> float:
+        """Seconds to wait before the next try, if the queue was full. Otherwise raises the failure as an Error."""
+        error = explain(failure, self._address, self.request)
+        if error.retry_after is not None:
+            wait = min(error.retry_after * 1.5 ** min(self._tries, 20), _LONGEST_WAIT) * random.uniform(1, 1.5)
+            self._tries += 1
+            if time.monotonic() - self._began + wait < self._patience:
+                return wait
+        raise error from None
+
+
+def explain(failure: Any, address: str, request: pb.Request | None = None) -> Error:
+    """A server's own error, or gRPC's in plain words."""
+    error = Error.from_wire(failure)
+    if not is_transport_failure(failure):
+        return error
+    if error.code == grpc.StatusCode.UNAVAILABLE:
+        remedy = "start it with `flowtick serve`, or check the address and whether it uses TLS"
+        error = Error(f"no flowtick server answers at {address}; {remedy}", error.code)
+        error.add_note(f"gRPC says: {failure.details()}")
+    elif error.code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        error = Error(f"timeout: {address} did not answer in time; allow longer", error.code, "timeout")
+    elif _TOO_LARGE in str(error) and request is not None:
+        largest = max(request.ListFields(), key=lambda item: pb.Request(**{item[0].name: item[1]}).ByteSize())[0].name
+        error = invalid(largest, f"makes the request too large ({error}); send less, or raise --max-request-bytes")
+    return error
+
+
+def closed(cause: Exception) -> Error:
+    return Error(f"the client is closed ({cause}); make a new one", grpc.StatusCode.CANCELLED)
+
+
+def cut_short() -> Error:
+    return Error("the reply ended without a result; send the request again", grpc.StatusCode.UNAVAILABLE)
+
+
+def each(prompts: Prompts, parameters: Mapping[str, Any], concurrency: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each prompt's index and parameters. A dict holds parameters of its own, which win."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        raise invalid("prompts", f"must be a list of strings or of dicts of parameters, not {quote(prompts)}")
+    if type(concurrency) is not int or concurrency < 1:
+        raise invalid("concurrency", f"must be a whole number of at least 1, not {quote(concurrency)}")
+    own = (item if isinstance(item, Mapping) else {"prompt": item} for item in prompts)
+    return zip(itertools.count(), ({**parameters, **item} for item in own))

@@ -1,0 +1,87 @@
+"""A reply's messages, gathered into the events that a caller sees."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from flowtick import png
+from flowtick import v1 as pb
+from flowtick.client.result import Result
+from flowtick.parameters import EMBEDDINGS, keywords
+from flowtick.tensors import Assembler
+
+
+@dataclass(frozen=True)
+class Event:
+    """One of these kinds, with the fields named beside it.
+
+    progress   phase ("queued", "prepare" or "denoise"), step, total, tick
+    text       text: the next piece
+    preview    image, output, step
+    restart    the request runs again on another replica: drop the earlier events
+    result     result: always last
+    """
+
+    kind: str
+    phase: str = ""
+    step: int = 0
+    total: int = 0
+    tick: int = 0
+    text: str | None = None
+    output: int = 0
+    image: Image.Image | None = None
+    result: Result | None = None
+
+
+class Collector:
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self._tensors = Assembler()
+        self._files: dict[int, bytearray] = defaultdict(bytearray)
+
+    def take(self, message: pb.Event) -> Event | None:
+        """The event in a message; None for a part of the result."""
+        match message.WhichOneof("kind"):
+            case "tensor":
+                self._tensors.add(message.tensor)
+            case "image":
+                self._files[message.image.output] += message.image.png
+            case "progress":
+                progress = message.progress
+                return Event("progress", progress.phase, progress.step, progress.total, progress.tick)
+            case "text":
+                return Event("text", text=message.text)
+            case "preview":
+                preview = message.preview
+                return Event("preview", step=preview.step, output=preview.output, image=png.decode(preview.png))
+            case "restart":
+                self._reset()
+                return Event("restart")
+            case "result":
+                return Event("result", result=self._result(message.result))
+        return None
+
+    def _result(self, summary: pb.Result) -> Result:
+        arrays, outputs = self._tensors.arrays(), len(summary.seeds)
+        for name in EMBEDDINGS:
+            if name in arrays and outputs > 1:
+                arrays[name] = np.broadcast_to(arrays[name], (outputs, *arrays[name].shape[1:]))
+        return Result(
+            tensors=arrays,
+            png=[bytes(self._files[output]) for output in sorted(self._files)],
+            parameters=keywords(summary.parameters),
+            seeds=list(summary.seeds),
+            sigmas=np.array(summary.sigmas, np.float32),
+            sde_steps=list(summary.sde_steps),
+            text=summary.text if summary.HasField("text") else None,
+            finish_reason=summary.finish_reason,
+            warnings=list(summary.warnings),
+            stage_durations=dict(summary.stage_durations),
+            peak_memory_mb=summary.peak_memory_mb,
+            weights_version=summary.weights_version,
+            request_id=summary.request_id,
+        )

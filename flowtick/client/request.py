@@ -1,0 +1,147 @@
+"""Python keywords to a Request. Types are checked here, against the proto; ranges are the gateway's to check."""
+
+import difflib
+import io
+import json
+import numbers
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.descriptor import FieldDescriptor
+from PIL import Image
+
+from flowtick import tensors
+from flowtick import v1 as pb
+from flowtick.errors import invalid, quote
+from flowtick.parameters import FIELDS, TENSORS
+
+_BITS = {FieldDescriptor.TYPE_INT32: 32, FieldDescriptor.TYPE_INT64: 64}
+_BLANK = pb.Request()
+
+
+def build(parameters: Mapping[str, Any]) -> pb.Request:
+    """None, like an empty list, is unset."""
+    request = pb.Request()
+    for name, value in parameters.items():
+        if name not in FIELDS:
+            near = difflib.get_close_matches(str(name), FIELDS, 1)
+            remedy = f"did you mean {near[0]}?" if near else "capabilities().parameters lists them"
+            raise invalid(str(name), f"is not a parameter; {remedy}")
+        if value is None:
+            continue
+        if name in TENSORS:
+            if not (isinstance(value, list | tuple) and not value):
+                getattr(request, name).CopyFrom(_tensor(name, value))
+        elif name == "image":
+            request.image.extend(_image(item) for item in (value if isinstance(value, list | tuple) else [value]))
+        elif name == "extra_args":
+            request.extra_args.update(_extra_args(value))
+        elif is_list(name):
+            getattr(request, name).extend(_scalar(name, item) for item in _items(name, value))
+        else:
+            setattr(request, name, _scalar(name, value))
+    return request
+
+
+def is_list(name: str) -> bool:
+    # The descriptor's word for this differs between protobuf releases.
+    return hasattr(getattr(_BLANK, name), "extend")
+
+
+def _plain(value: Any) -> Any:
+    """NumPy and torch values as Python's own."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _items(name: str, value: Any) -> list[Any]:
+    items = _plain(value)
+    items = [_plain(item) for item in items] if isinstance(items, list | tuple | range) else [items]
+    if name.endswith(("_ids", "_mask")) and items and isinstance(items[0], list | tuple):
+        if len(items) > 1:
+            raise invalid(name, f"holds {len(items)} prompts; send one request for each, as [L] or [1, L]")
+        return list(items[0])
+    return items
+
+
+def _scalar(name: str, value: Any) -> Any:
+    kind, value = FIELDS[name].type, _plain(value)
+    if kind == FieldDescriptor.TYPE_STRING:
+        return text(name, value)
+    if kind == FieldDescriptor.TYPE_BOOL:
+        if not isinstance(value, bool):
+            raise invalid(name, f"must be True or False, not {quote(value)}")
+        return value
+    if name.endswith("_mask") and value in (0, 1):
+        return int(value)
+    if kind == FieldDescriptor.TYPE_DOUBLE:
+        return real(name, value)
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise invalid(name, f"takes whole numbers, not {quote(value)}")
+    if not -(limit := 2 ** (_BITS[kind] - 1)) <= value < limit:
+        raise invalid(name, f"is out of range; give 0 to {limit - 1}")
+    return value
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise invalid(name, f"takes numbers, not {quote(value)}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise invalid(name, "is too large; give a number that a double can hold") from None
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        many = name.endswith("prompt") and isinstance(value, list | tuple)
+        raise invalid(name, f"must be a string, not {quote(value)}" + ("; send one request for each" if many else ""))
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise invalid(name, f"holds a lone surrogate at character {error.start}; give valid Unicode") from None
+    return value
+
+
+def _tensor(name: str, value: Any) -> pb.Tensor:
+    try:
+        array = tensors.as_array(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise invalid(name, f"is not an array ({quote(str(error))}); give a list, an array or a tensor") from None
+    if array.dtype.name not in tensors.DTYPES:
+        raise invalid(name, f"dtype {array.dtype.name} is not supported; use one of {', '.join(tensors.DTYPES)}")
+    return tensors.encode(array)
+
+
+def _image(value: Any) -> bytes:
+    """A file's bytes, from those, its path, a PIL image or [H, W, 3] uint8."""
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    try:
+        if isinstance(value, str | os.PathLike):
+            return Path(value).read_bytes()
+        image, file = (
+            value if isinstance(value, Image.Image) else Image.fromarray(tensors.as_array(value)),
+            io.BytesIO(),
+        )
+        image.save(file, "PNG", compress_level=1, exif=image.getexif())
+        return file.getvalue()
+    except (OSError, TypeError, ValueError) as error:
+        remedy = "give an RGB PIL image, [H, W, 3] uint8, or a file's path or bytes"
+        raise invalid("image", f"cannot be read ({quote(str(error))}); {remedy}") from None
+
+
+def _extra_args(value: Any) -> dict[str, Any]:
+    def whole(digits: str) -> int:
+        if abs(int(digits)) > 2**53:
+            raise ValueError(f"{digits} would be rounded")
+        return int(digits)
+
+    if not isinstance(value, Mapping):
+        raise invalid("extra_args", f"must be a dict, not {quote(value)}")
+    try:
+        encoded = json.dumps(dict(value), allow_nan=False, ensure_ascii=False, default=_plain).encode()
+        return dict(json.loads(encoded, parse_int=whole))
+    except (TypeError, ValueError) as error:
+        raise invalid("extra_args", f"takes finite numbers, strings and lists ({quote(str(error))})") from None

@@ -1,0 +1,90 @@
+"""What a request returns."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from flowtick import png
+from flowtick.tensors import BFLOAT16
+
+if TYPE_CHECKING:
+    import torch
+
+
+class _Array:
+    """One of a result's tensors, or None if it was not sent. bf16 widens to fp32, which loses nothing."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, result: "Result", owner: type | None = None) -> Any:
+        if result is None:
+            return self
+        array = result.tensors.get(self.name)
+        if array is not None and array.dtype == BFLOAT16:
+            shared = array.strides[0] == 0  # one prompt's rows, broadcast over the group
+            array = np.broadcast_to(array[:1].astype(np.float32), array.shape) if shared else array.astype(np.float32)
+        result.__dict__[self.name] = array
+        return array
+
+
+@dataclass(eq=False, repr=False)
+class Result:
+    """Shapes are in docs/api.md. B is the number of outputs."""
+
+    # By name, in the dtypes that they were made in.
+    tensors: dict[str, np.ndarray] = field(default_factory=dict)
+    # With output_type="png": a file for each output, which carries the settings that reproduce it.
+    png: list[bytes] = field(default_factory=list)
+    # The request as it ran, with defaults filled in, and without its prompts, tensors and images.
+    parameters: dict[str, Any] = field(default_factory=dict)
+    seeds: list[int] = field(default_factory=list)
+    sigmas: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    sde_steps: list[int] = field(default_factory=list)
+    text: str | None = None
+    finish_reason: str = "stop"
+    warnings: list[str] = field(default_factory=list)
+    stage_durations: dict[str, float] = field(default_factory=dict)
+    peak_memory_mb: float = 0.0
+    weights_version: int = 0
+    request_id: str = ""
+
+    latents = _Array()
+    all_latents = _Array()
+    all_next_latents = _Array()
+    all_log_probs = _Array()
+    all_timesteps = _Array()
+    prompt_embeds = _Array()
+    prompt_embeds_mask = _Array()
+    negative_prompt_embeds = _Array()
+    negative_prompt_embeds_mask = _Array()
+    trajectory_latents = _Array()
+    trajectory_timesteps = _Array()
+    trajectory_decoded = _Array()
+
+    @cached_property
+    def pixels(self) -> Any:
+        """[B, H, W, 3] uint8, or None."""
+        return np.stack([np.asarray(image) for image in self.images]) if self.png else self.tensors.get("pixels")
+
+    @cached_property
+    def images(self) -> list[Image.Image]:
+        if self.png:
+            return [png.decode(file) for file in self.png]
+        return [Image.fromarray(pixels) for pixels in self.tensors.get("pixels", ())]
+
+    def torch(self) -> "dict[str, torch.Tensor]":
+        """Every tensor, on the host; bf16 stays bf16."""
+        from flowtick.device import to_torch
+
+        arrays = self.tensors | ({"pixels": self.pixels} if self.png else {})
+        return {name: to_torch(array) for name, array in arrays.items()}
+
+    def __repr__(self) -> str:
+        parts = [f"{name}={array.dtype.name}{list(array.shape)}" for name, array in self.tensors.items()]
+        shown = ("text", "seeds", "sde_steps", "warnings")
+        parts += [f"{name}={value!r}" for name in shown if (value := getattr(self, name))]
+        return f"Result({', '.join([*parts, f'weights_version={self.weights_version}'])})"

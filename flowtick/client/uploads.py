@@ -1,0 +1,142 @@
+"""Weights on the caller's side, from a dict, a file or a folder, as the parts of an upload."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from flowtick import tensors
+from flowtick import v1 as pb
+from flowtick.checkpoint import Checkpoint
+from flowtick.client.request import real, text
+from flowtick.errors import Error, invalid, quote
+
+Weights = Mapping[str, Any] | str | os.PathLike[str]
+_ADAPTER_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
+_DTYPES = {code: name for name, code in tensors.SAFETENSORS_CODES.items()}
+
+
+@dataclass
+class Upload:
+    """Tensors are read one at a time, as they are sent."""
+
+    header: pb.WeightsHeader = field(default_factory=pb.WeightsHeader)
+    readers: list[Callable[[], np.ndarray]] = field(default_factory=list)
+    failure: Error | None = None
+
+    def add(self, name: str, dtype: str, shape: Any, read: Callable[[], np.ndarray]) -> None:
+        if dtype not in tensors.DTYPES:
+            raise invalid("weights", f"{quote(name)} has dtype {dtype}; use one of {', '.join(tensors.FLOATS)}")
+        self.header.tensors.add(name=text("weights", name), dtype=dtype, shape=shape)
+        self.readers.append(read)
+
+    def parts(self) -> Iterator[pb.WeightsPart]:
+        yield pb.WeightsPart(header=self.header)
+        for spec, read in zip(self.header.tensors, self.readers, strict=True):
+            try:
+                array = read()
+            except Exception as error:
+                # gRPC would hide an exception raised here. Ending early has the server refuse the whole upload.
+                self.failure = invalid("weights", f"{quote(spec.name)} cannot be read ({error}); give whole tensors")
+                return
+            yield from (pb.WeightsPart(data=piece) for piece in tensors.pieces(array))
+
+    @contextlib.contextmanager
+    def blame(self) -> Iterator[None]:
+        """Report a tensor that could not be read in place of the server's complaint that it never came."""
+        try:
+            yield
+        except Error as error:
+            raise self.failure or error from None
+
+
+def base(weights: Weights) -> Upload:
+    if isinstance(weights, Mapping):
+        return _from_dict(weights)
+    if (path := _path(weights)).is_file():
+        return _from_files([path])[0]
+    try:
+        files = Checkpoint(path.name, path).weight_files("transformer" if (path / "transformer").is_dir() else "")
+    except Error:
+        raise invalid("weights", f"{path} lacks its .safetensors files; pickles are not read") from None
+    return _from_files(files)[0]
+
+
+def adapter(name: str, weights: Weights, alpha: float | None) -> Upload:
+    upload, config = (_from_dict(weights), {}) if isinstance(weights, Mapping) else _adapter_files(_path(weights))
+    upload.header.name = text("name", name)
+    lora, names = upload.header.lora, [spec.name for spec in upload.header.tensors]
+    lora.use_rslora = bool(config.get("use_rslora"))
+    if alpha is not None:
+        if any(name.endswith(".alpha") for name in names):
+            raise invalid("alpha", "the weights hold their own .alpha tensors; leave alpha out")
+        lora.alpha = real("alpha", alpha)
+        return upload
+    if config.get("lora_alpha") is not None:
+        lora.alpha = real("alpha", config["lora_alpha"])
+    # peft reads each key as a pattern for the end of a layer's name, and takes the first that fits.
+    patterns = config.get("alpha_pattern") or {}
+    for layer in {re.sub(r"^(base_model\.model\.|transformer\.)+|\.lora[_.].*", "", name) for name in names}:
+        if key := next((key for key in patterns if re.match(rf"(.*\.)?({key})$", layer)), None):
+            lora.alpha_pattern[layer] = real("alpha", patterns[key])
+    return upload
+
+
+def _path(weights: Any) -> Path:
+    if not isinstance(weights, str | os.PathLike):
+        raise invalid("weights", f"must be a dict of tensors, a file or a folder, not {type(weights).__name__}")
+    if not os.path.exists(path := Path(weights).expanduser()):
+        raise invalid("weights", f"{quote(str(path))} does not exist on the caller's machine; check the path")
+    return path
+
+
+def _from_dict(weights: Mapping[str, Any]) -> Upload:
+    upload = Upload()
+    for name, value in weights.items():
+        try:
+            tensor = value if hasattr(value, "detach") else np.asarray(value)
+        except ValueError:
+            raise invalid("weights", f"{quote(name)} is ragged; give an array or a tensor") from None
+        upload.add(name, str(tensor.dtype).removeprefix("torch."), tensor.shape, partial(tensors.as_array, tensor))
+    return upload
+
+
+def _from_files(files: list[Path]) -> tuple[Upload, dict[str, str]]:
+    """The upload, and the files' metadata."""
+    upload, metadata = Upload(), {}
+    for path in files:
+        try:
+            file = safe_open(path, "np")
+        except (SafetensorError, OSError) as error:
+            raise invalid(
+                "weights", f"{path} is not a whole safetensors file ({error}); pickles are not read"
+            ) from None
+        metadata |= file.metadata() or {}
+        for name in file.offset_keys():
+            code, shape = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
+            upload.add(name, _DTYPES.get(code, code), shape, partial(file.get_tensor, name))
+    return upload, metadata
+
+
+def _adapter_files(path: Path) -> tuple[Upload, dict[str, Any]]:
+    """The tensors, and peft's config: from the file beside them, or from diffusers' metadata."""
+    if path.is_dir():
+        files = [path / name for name in _ADAPTER_FILES if (path / name).exists()] or list(path.glob("*.safetensors"))
+        if len(files) != 1:
+            raise invalid("weights", f"{path} holds {len(files)} .safetensors files; give the adapter's own file")
+        path = files[0]
+    upload, metadata = _from_files([path])
+    beside = path.with_name("adapter_config.json")
+    try:
+        config = json.loads(metadata.get("lora_adapter_metadata") or (beside.read_bytes() if beside.exists() else "{}"))
+        return upload, {key.removeprefix("transformer."): value for key, value in config.items()}
+    except (ValueError, AttributeError) as error:
+        raise invalid("weights", f"the adapter's config is not a JSON object ({error}); save it again") from None

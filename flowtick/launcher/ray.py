@@ -1,0 +1,107 @@
+"""Keeps one stage running on a Ray cluster. Ray places it and restarts it; its data still flows over our gRPC."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from flowtick.errors import Error, invalid, quote
+from flowtick.launcher.child import Child, Command
+from flowtick.service.logs import log
+
+_POLL_INTERVAL = 0.5
+# The encoder and the thinker share a card with nothing but each other: a denoiser takes a whole one.
+_GPUS = {"denoiser": 1.0, "encoder": 0.5, "thinker": 0.5}
+
+
+class _Stage:
+    """The actor: it lives exactly as long as the process that it starts."""
+
+    def __init__(self, command: Command, threads_given: bool) -> None:
+        import ray
+
+        if not threads_given:
+            os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it to 1
+        self._child = Child(command, f"--host={ray.util.get_node_ip_address()}")
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def address(self) -> str | Error:
+        error = self._child.ready.exception()
+        return error if isinstance(error, Error) else self._child.ready.result()
+
+    def _follow(self) -> None:
+        if self._child.ready.exception():
+            threading.Event().wait(10 * _POLL_INTERVAL)  # for the launcher to ask why
+        self._child.process.wait()
+        os._exit(1)
+
+
+@contextlib.contextmanager
+def cluster(address: str) -> Iterator[Any]:
+    """Ray, connected. A program that has connected already keeps its connection."""
+    try:
+        import ray
+    except ImportError:
+        raise invalid("ray", "Ray is not installed; run `pip install 'flowtick[ray]'`") from None
+    if ray.is_initialized():
+        yield ray
+        return
+    try:
+        ray.init(address, logging_level="error")
+    except (ConnectionError, ValueError) as error:
+        raise invalid("ray", f"no cluster answers at {quote(address)} ({quote(str(error))}); run `ray start`") from None
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def gpus_for(ray: Any, commands: list[Command]) -> list[float]:
+    """Each stage's share of a GPU. Asking for more than the cluster has would wait forever."""
+    present = ray.cluster_resources().get("GPU", 0)
+    shares = [0.0 if "--device=cpu" in command.flags or not present else _GPUS[command.role] for command in commands]
+    if sum(shares) > present:
+        remedy = "lower --denoisers, add a node, or use --encoder-device cpu"
+        raise invalid("denoisers", f"the stages need {sum(shares):g} GPUs, and the cluster has {present:g}; {remedy}")
+    return shares
+
+
+class RayKeeper:
+    def __init__(self, command: Command, moved: Callable[[], None], ray: Any, gpus: float) -> None:
+        self.role, self.address = command.role, ""
+        self.ready: Future[str] = Future()
+        self._ray, self._moved, self._stopped = ray, moved, threading.Event()
+        # No CPUs are reserved, so that the stages of a lost node fit on those that are left.
+        actor = ray.remote(num_cpus=0, num_gpus=gpus, max_restarts=-1, scheduling_strategy="SPREAD")(_Stage)
+        self._actor = actor.remote(command, "OMP_NUM_THREADS" in os.environ)
+        self._thread = threading.Thread(target=self._keep, name=f"flowtick-{self.role}", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+        self._ray.kill(self._actor)
+
+    def _keep(self) -> None:
+        question = None
+        while not self._stopped.wait(_POLL_INTERVAL):
+            try:
+                answer = self._ray.get(question := question or self._actor.address.remote(), timeout=_POLL_INTERVAL)
+            except self._ray.exceptions.GetTimeoutError:
+                continue
+            except self._ray.exceptions.RayError as error:
+                remedy = "install flowtick on every node"
+                answer = Error(f"Ray could not run the {self.role} ({quote(str(error))}); {remedy}")
+            question = None
+            if isinstance(answer, Error) and self.ready.done():
+                log("warning", "waiting for Ray to restart a stage", role=self.role, reason=str(answer))
+            elif isinstance(answer, Error):
+                return self.ready.set_exception(answer)
+            elif not self.ready.done():
+                self.address = answer
+                self.ready.set_result(answer)
+            elif answer != self.address:
+                self.address = answer
+                self._moved()

@@ -1,0 +1,139 @@
+"""A whole stack: the stages, and then a gateway that is told where they are."""
+
+import atexit
+import contextlib
+import dataclasses
+import difflib
+import os
+import secrets
+import signal
+import tempfile
+import threading
+from concurrent.futures import FIRST_EXCEPTION, wait
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from flowtick import options
+from flowtick.checkpoint import Checkpoint
+from flowtick.errors import invalid
+from flowtick.launcher import ray
+from flowtick.launcher.child import Command
+from flowtick.launcher.keeper import Keeper, LocalKeeper
+from flowtick.service import server
+
+
+def serve(model: str | os.PathLike[str] = "demo", **flags: Any) -> "Stack":
+    """Start a stack, and return once it is warm. Takes the flags of `flowtick serve`, but picks a free port."""
+    return Stack({"model": model, "port": 0, "log_level": "warning", **flags})
+
+
+class Stack:
+    """Running services. Closing it, or the end of this process by any means, stops them."""
+
+    def __init__(self, flags: dict[str, Any]) -> None:
+        known = [field.name for group in options.SERVE.values() for field in dataclasses.fields(group)]
+        for name in flags.keys() - set(known):
+            near = difflib.get_close_matches(name, known, 1)
+            raise invalid(
+                name, "is not a flag; " + (f"did you mean {near[0]}?" if near else "see `flowtick serve --help`")
+            )
+        self._flags = flags = {name: value for name, value in flags.items() if value is not None}
+        for group in options.SERVE.values():
+            group.pick(flags)
+        self._serving, self._layout = options.ServerOptions.pick(flags), options.StackOptions.pick(flags)
+        server.check(self._serving)
+        self._stages: list[Keeper] = []
+        self._gateway: LocalKeeper | None = None
+        self._closing, self._publishing = contextlib.ExitStack(), threading.Lock()
+        atexit.register(self.close)
+        try:
+            self._folder = Path(self._closing.enter_context(tempfile.TemporaryDirectory(prefix="flowtick-")))
+            # The stages of a cluster listen beyond loopback, so they get a token even if callers need none.
+            stage_token = self._serving.token or (secrets.token_urlsafe() if self._layout.ray else "")
+            self._start_stages(stage_token)
+            self._gateway = LocalKeeper(self._gateway_command(stage_token), lambda: None, same_port=True)
+            self._closing.callback(self._gateway.stop, signal.SIGINT)
+            self.address = self._gateway.ready.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def drain(self) -> None:
+        """Refuse new requests, and wait for those in flight, for up to `drain_timeout`."""
+        if self._gateway:
+            self._gateway.stop(signal.SIGTERM, self._serving.drain_timeout + 5)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._closing.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start_stages(self, token: str) -> None:
+        commands = self._stage_commands(token)
+        if self._layout.ray:
+            library = self._closing.enter_context(ray.cluster(self._layout.ray))
+            shares = ray.gpus_for(library, commands)
+        else:
+            for model in filter(None, (options.ModelOptions.pick(self._flags).model, self._layout.thinker)):
+                Checkpoint.find(model)  # one download, or one quick error, for all the stages
+        for index, command in enumerate(commands):
+            keeper: Keeper = (
+                ray.RayKeeper(command, self._publish, library, shares[index])
+                if self._layout.ray
+                else LocalKeeper(command, self._publish)
+            )
+            self._stages.append(keeper)
+            self._closing.callback(keeper.stop)
+        for ready in wait([keeper.ready for keeper in self._stages], return_when=FIRST_EXCEPTION).done:
+            ready.result()
+        self._publish()
+
+    def _stage_commands(self, token: str) -> list[Command]:
+        layout, model = self._layout, options.ModelOptions.pick(self._flags)
+        if model.model != "demo" and os.path.isdir(model.model):
+            model = dataclasses.replace(model, model=os.path.abspath(model.model))
+        if model.threads is None and layout.denoisers > 1 and not layout.ray:
+            model = dataclasses.replace(model, threads=max(_cores() // layout.denoisers, 1))
+        aside = dataclasses.replace(model, device=layout.encoder_device or model.device)
+        denoiser = options.DenoiserOptions.pick(self._flags).argv()
+
+        def command(role: str, module: str, *flags: str) -> Command:
+            listening = ["--port=0", f"--log-level={self._serving.log_level}"]
+            return Command(role, module, [*listening, *flags], {options.TOKEN_VARIABLE: token})
+
+        commands = [command("encoder", "encoder_svc", *aside.argv(), *options.EncoderOptions.pick(self._flags).argv())]
+        for index in range(layout.denoisers):
+            commands.append(command("denoiser", "denoise_svc", *model.argv(), *denoiser, f"--replica={index}"))
+        if layout.thinker:
+            thinker = dataclasses.replace(aside, model=layout.thinker, pipeline=None)
+            commands.append(command("thinker", "denoise_svc", *thinker.argv()))
+        return commands
+
+    def _gateway_command(self, stage_token: str) -> Command:
+        # With a folder of its own, a gateway that is restarted keeps the adapters.
+        gateway = options.GatewayOptions.pick({"state_dir": self._folder / "state", **self._flags})
+        flags = [*self._serving.argv(), *gateway.argv(), *options.Limits.pick(self._flags).argv()]
+        flags += [f"--{role}=@{self._folder / role}" for role in {keeper.role for keeper in self._stages}]
+        tokens = {options.TOKEN_VARIABLE: self._serving.token or "", options.STAGE_TOKEN_VARIABLE: stage_token}
+        return Command("gateway", "gateway", flags, tokens)
+
+    def _publish(self) -> None:
+        """Write the stages' addresses where the gateway reads them."""
+        with self._publishing:
+            up = [keeper for keeper in self._stages if keeper.ready.done() and not keeper.ready.exception()]
+            for role in {keeper.role for keeper in up}:
+                addresses = [keeper.address or keeper.ready.result() for keeper in up if keeper.role == role]
+                (draft := self._folder / "draft").write_text("\n".join(addresses))
+                draft.replace(self._folder / role)
+
+
+def _cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(psutil.cpu_count(logical=False) or allowed, allowed)

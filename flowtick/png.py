@@ -1,0 +1,25 @@
+"""PNG files that carry the settings which reproduce them."""
+
+import io
+import json
+from typing import Any
+
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+KEYWORD = "flowtick"
+
+
+def encode(pixels: np.ndarray, settings: dict[str, Any] | None = None) -> bytes:
+    """[H, W, 3] uint8 as a file, with `settings` as JSON in a text chunk."""
+    info, file = PngImagePlugin.PngInfo(), io.BytesIO()
+    if settings is not None:
+        info.add_text(KEYWORD, json.dumps(settings, sort_keys=True))
+    Image.fromarray(pixels).save(file, "PNG", pnginfo=info, compress_level=3)
+    return file.getvalue()
+
+
+def decode(file: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(file), formats=["PNG"])
+    image.load()
+    return image

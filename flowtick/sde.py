@@ -1,0 +1,70 @@
+"""One step of the sampler, and its log-prob: the code that the denoiser and a trainer share.
+
+The three kinds come from Flow-GRPO (arXiv:2505.05470), coefficient-preserving sampling (arXiv:2509.05952) and
+DanceGRPO (arXiv:2505.07818). Each has a mean that is linear in the latents and the velocity, so a step is five numbers,
+worked out on the host in double precision.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from flowtick.errors import invalid, quote
+from flowtick.parameters import SDE_TYPES
+
+
+@dataclass(frozen=True)
+class Transition:
+    """x′ = of_latents·x + of_velocity·v + std·noise, with log-prob `offset − precision·mean((x′ − mean)²)`."""
+
+    of_latents: float
+    of_velocity: float
+    std: float = 0.0
+    precision: float = 0.0
+    offset: float = 0.0
+
+    @classmethod
+    def euler(cls, sigmas: Sequence[float], step: int) -> "Transition":
+        return cls(1.0, float(sigmas[step + 1]) - float(sigmas[step]))
+
+    @classmethod
+    def noisy(
+        cls, sigmas: Sequence[float], step: int, sde_type: str, noise_level: float, normalizer: bool = True
+    ) -> "Transition":
+        """A window's step. `sigmas` is the shifted schedule with its final 0."""
+        if sde_type not in SDE_TYPES:
+            raise invalid("sde_type", f"must be one of {', '.join(SDE_TYPES)}, not {quote(sde_type)}")
+        sigma, after = float(sigmas[step]), float(sigmas[step + 1])
+        dt = after - sigma
+        if sde_type == "cps":
+            std = after * math.sin(noise_level * math.pi / 2)
+            kept = math.sqrt(after**2 - std**2)
+            return cls(1 - after + kept, (1 - sigma) * kept - sigma * (1 - after), std, precision=1.0)
+        diffusion = noise_level
+        if sde_type == "sde":
+            diffusion *= math.sqrt(sigma / (1 - (float(sigmas[1]) if sigma == 1 else sigma)))
+        drift, std = dt * diffusion**2 / (2 * sigma), diffusion * math.sqrt(-dt)
+        if std**2 == 0:  # no density
+            return cls(1.0, dt, precision=math.nan)
+        offset = -math.log(std * math.sqrt(2 * math.pi)) if normalizer else 0.0
+        return cls(1 + drift, dt + drift * (1 - sigma), std, 1 / (2 * std**2), offset)
+
+    def mean(self, latents: torch.Tensor, velocity: torch.Tensor) -> torch.Tensor:
+        return latents * self.of_latents + velocity * self.of_velocity
+
+    def sample(self, mean: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+        return mean + noise * self.std
+
+    def log_prob(self, mean: torch.Tensor, next_latents: torch.Tensor) -> torch.Tensor:
+        """One sample's, from [tokens, channels]. A reduction over a batch would sum in another order."""
+        return self.offset - (next_latents - mean).square().mean(-1).mean(-1) * self.precision
+
+
+def guide(positive: torch.Tensor, negative: torch.Tensor, scale: float, normalize: bool) -> torch.Tensor:
+    """Classifier-free guidance, rescaled if asked to each token's positive norm."""
+    mixed = negative + (positive - negative) * scale
+    if not normalize:
+        return mixed
+    return mixed * (positive.norm(dim=-1, keepdim=True) / mixed.norm(dim=-1, keepdim=True))

@@ -1,0 +1,77 @@
+"""A service process's life: its flags, its link to the launcher, and how it ends."""
+
+import argparse
+import asyncio
+import ctypes
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NoReturn
+
+from flowtick.errors import Error
+from flowtick.options import ServerOptions
+from flowtick.service import logs
+
+# The lines on standard output that a launcher reads.
+READY, FAILED = "ready on ", "failed "
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def run(
+    service: str, parser: argparse.ArgumentParser, main: Callable[[dict[str, Any]], Coroutine[Any, Any, None]]
+) -> None:
+    """Parse the flags, run `main` with them, and exit. An Error becomes one sentence."""
+    ServerOptions.add_flags(parser, "server")
+    parser.add_argument("--parent", type=int, metavar="PID", help="exit when this process, the launcher, is gone")
+    flags = vars(parser.parse_args())
+    if flags["parent"]:
+        threading.Thread(target=_follow, args=(flags["parent"],), daemon=True).start()
+    for variable, value in (("HF_HUB_DISABLE_TELEMETRY", "1"), ("TOKENIZERS_PARALLELISM", "false")):
+        os.environ.setdefault(variable, value)
+    try:
+        logs.configure(service, ServerOptions.pick(flags).log_level)
+        asyncio.new_event_loop().run_until_complete(main(flags))
+    except KeyboardInterrupt:
+        leave(130)
+    except Error as error:
+        if flags["parent"]:
+            print(FAILED + json.dumps([str(error), error.code.name, error.field]))
+        else:
+            print(f"{service}: {error}", file=sys.stderr)
+        leave(1)
+    except Exception as error:
+        logs.log("error", "crashed", error=error)
+        leave(1)
+    leave(0)
+
+
+async def first_to_end(*parts: Awaitable[Any]) -> None:
+    """Run a service's parts. One that ends, or fails, ends the service: the others must not live on without it."""
+    for part in (await asyncio.wait(map(asyncio.ensure_future, parts), return_when=asyncio.FIRST_COMPLETED))[0]:
+        part.result()
+
+
+def leave(status: int) -> NoReturn:
+    """Exit without waiting for a model's thread, which may be in a long call or hung."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def _follow(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    leave(1)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse a tick's tensors. By default it returns large ones, and each tick faults them in anew."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)  # other arenas hold 64 MiB at most, and are unmapped when they empty
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -1,0 +1,159 @@
+"""The gRPC server that all three services run: token, TLS, errors, health, reflection and draining."""
+
+import asyncio
+import hmac
+import ipaddress
+import signal
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+import grpc
+from google.protobuf import descriptor_pool
+from google.rpc import error_details_pb2  # noqa: F401 (reflection serves what is imported; grpcurl needs these)
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from flowtick.errors import Error, invalid
+from flowtick.options import ServerOptions
+from flowtick.service import channels
+from flowtick.service.logs import log
+from flowtick.service.process import READY
+
+_HEALTH_INTERVAL = 0.1
+_OPTIONS = (
+    *channels.KEEPALIVE,
+    ("grpc.http2.min_ping_interval_without_data_ms", 2000),
+    ("grpc.so_reuseport", 0),  # or two servers would share a port silently
+    # Past its own limit on calls not yet handed to Python, gRPC cancels them; ours says when to retry.
+    ("grpc.server.max_pending_requests", 2**20),
+    ("grpc.server.max_pending_requests_hard_limit", 2**20),
+)
+
+
+class Service(Protocol):
+    name: str  # in the proto
+
+    def register(self, server: grpc.aio.Server) -> None: ...
+
+    def healthy(self) -> bool: ...
+
+
+def listenable(host: str, port: int, field: str = "port") -> socket.socket:
+    """A socket bound to the address, or an error that says why there can be none."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError) as error:
+        raise invalid("host", f"{host!r} cannot be resolved ({error}); give one of this machine's addresses") from None
+    holder = socket.socket(family, kind)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        holder.bind(address)
+    except OSError as error:
+        holder.close()
+        remedy = f"stop what uses it, or choose another --{field.replace('_', '-')}"
+        raise invalid(field, f"cannot listen on {channels.join(host, port)} ({error.strerror}); {remedy}") from None
+    return holder
+
+
+def check(options: ServerOptions) -> grpc.ServerCredentials | None:
+    """Find what would stop the server from starting, before a model is loaded. Returns its TLS credentials."""
+    listenable(options.host, options.port).close()
+    if options.tls_cert is None or options.tls_key is None:
+        return None
+    pair = channels.read_pem("tls_key", options.tls_key), channels.read_pem("tls_cert", options.tls_cert)
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(options.tls_cert, options.tls_key, password="")
+    except ssl.SSLError as error:
+        raise invalid("tls_key", f"does not fit the certificate ({error}); give its own, unencrypted key") from None
+    return grpc.ssl_server_credentials([pair])
+
+
+async def serve(service: Service, options: ServerOptions, max_request_bytes: int = -1) -> None:
+    """Serve until SIGINT, or until SIGTERM and the end of the calls in flight."""
+    limit = ("grpc.max_receive_message_length", min(max_request_bytes, 2**31 - 1))
+    server = grpc.aio.server(interceptors=[_Guard(options.token)], options=(*_OPTIONS, limit))
+    checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    service.register(server)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    names = (service.name, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(names, server, descriptor_pool.Default())
+    address, credentials = channels.join(options.host, options.port), check(options)
+    port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+    with listenable(options.host, 0) as probe:
+        if not options.token and not ipaddress.ip_address(probe.getsockname()[0]).is_loopback:
+            log("warning", "anyone who can reach this address can use it; set --token", address=address)
+
+    stop: asyncio.Queue[float] = asyncio.Queue()  # seconds of grace
+    for number, grace in ((signal.SIGTERM, options.drain_timeout), (signal.SIGINT, 0.0)):
+        asyncio.get_running_loop().add_signal_handler(number, stop.put_nowait, grace)
+    await _set_health(checks, service, False)
+    await server.start()
+    watching = asyncio.create_task(_watch_health(checks, service, channels.join(options.host, port)))
+    grace = await stop.get()
+    watching.cancel()
+    log("info", "draining", seconds=grace)
+    await _set_health(checks, service, False)
+    draining = asyncio.create_task(server.stop(grace))
+    # A second signal ends the wait.
+    await asyncio.wait([draining, asyncio.create_task(stop.get())], return_when=asyncio.FIRST_COMPLETED)
+    await server.stop(0)
+
+
+async def _set_health(checks: Any, service: Service, healthy: bool) -> None:
+    states = health_pb2.HealthCheckResponse
+    for name in ("", service.name):
+        await checks.set(name, states.SERVING if healthy else states.NOT_SERVING)
+
+
+async def _watch_health(checks: Any, service: Service, address: str) -> None:
+    healthy = announced = False
+    while True:
+        if service.healthy() != healthy:
+            healthy = not healthy
+            await _set_health(checks, service, healthy)
+            log("info", "healthy" if healthy else "unhealthy", address=address)
+        if healthy and not announced:
+            print(READY + address, flush=True)
+            announced = True
+        await asyncio.sleep(_HEALTH_INTERVAL)
+
+
+class _Guard(grpc.aio.ServerInterceptor):
+    """Checks the token before a request is read, and turns our handlers' exceptions into statuses."""
+
+    def __init__(self, token: str | None) -> None:
+        self._expected = f"Bearer {token}".encode() if token else None
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        if self._expected and not details.method.startswith(f"/{health.SERVICE_NAME}/"):
+            offered = dict(details.invocation_metadata).get("authorization", "")
+            if not hmac.compare_digest(offered.encode(errors="replace"), self._expected):
+                return grpc.stream_stream_rpc_method_handler(_reporting(_deny))
+        handler = await continuation(details)
+        if handler is None or not details.method.startswith("/flowtick."):
+            return handler
+        kinds = ("unary_unary", "unary_stream", "stream_unary")
+        return handler._replace(**{kind: _reporting(call) for kind in kinds if (call := getattr(handler, kind))})
+
+
+async def _deny(*_: Any) -> None:
+    remedy = "pass the server's token as --token, token= or FLOWTICK_TOKEN"
+    raise Error(f"token: missing or wrong; {remedy}", grpc.StatusCode.UNAUTHENTICATED, "token")
+
+
+def _reporting(handler: Callable[[Any, Any], Awaitable[Any]]) -> Any:
+    async def call(request: Any, context: Any) -> Any:
+        try:
+            return await handler(request, context)
+        except Error as error:
+            status = error.to_wire()
+        except grpc.aio.InternalError:  # the caller left in the middle of a write
+            return None
+        except Exception as error:
+            log("error", "handler failed", error=error)
+            status = Error(f"an unexpected {type(error).__name__}; the server's log has the details").to_wire()
+        await context.abort(*status)
+
+    return call

@@ -1,0 +1,71 @@
+"""The one check that every request passes, before any stage works on it."""
+
+from dataclasses import dataclass
+
+from flowtick import v1 as pb
+from flowtick.errors import invalid
+from flowtick.options import Limits
+from flowtick.parameters import EMBEDDINGS, given, has_negative, without
+from gateway.admission import fields, prompts, sampling
+
+
+@dataclass(frozen=True)
+class Admitted:
+    job: pb.Job
+    warnings: list[str]
+    # The job that rewrites the prompt first.
+    thought: pb.Job | None = None
+    # Whether the thinker answers the job, in place of a denoiser.
+    for_thinker: bool = False
+
+
+def admit(
+    method: str, request: pb.Request, pipeline: pb.Capabilities, thinker: pb.Capabilities | None, limits: Limits
+) -> Admitted:
+    """Check a request against the stages that it will meet, and fill in its defaults."""
+    fields.check_known(request)
+    if thinker is None or method == "encode":
+        return _admit(method, request, pipeline, limits)
+    if method == "generate" and request.modalities == ["text"]:
+        answer = _admit(method, request, thinker, limits)
+        return Admitted(answer.job, answer.warnings, for_thinker=True)
+    if not request.think and "think" in pipeline.parameters:
+        return _admit(method, request, pipeline, limits)
+    writing = {name: getattr(request, name) for name in fields.WRITING if request.HasField(name)}  # type: ignore[arg-type]
+    drawing = _admit(method, without(request, *fields.WRITING), pipeline, limits)
+    if not request.think:
+        return Admitted(drawing.job, drawing.warnings + fields.idle_writing(request))
+    if not request.HasField("prompt"):
+        raise invalid("think", "the thinker rewrites text; give the prompt as `prompt`")
+    rewrite = pb.Request(prompt=request.prompt, modalities=["text"], seed=drawing.job.request.seeds[0], **writing)
+    return Admitted(drawing.job, drawing.warnings, _admit("generate", rewrite, thinker, limits).job)
+
+
+def _admit(method: str, asked: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> Admitted:
+    fields.check_supported(method, asked, capabilities)
+    fields.check_ranges(asked, capabilities, limits)
+    job = pb.Job(method=method, request=without(asked, *EMBEDDINGS))
+    request = job.request
+    sampling.infer_counts(request)
+    fields.fill_defaults(method, request, capabilities)
+    fields.check_ranges(request, capabilities, limits)  # a default, or a count that was inferred, may pass a limit too
+    prompts.check(asked, job, capabilities, limits)
+    if method == "encode":
+        return Admitted(job, [])
+    sampling.draw_seeds(request)
+    if request.modalities == ["text"]:
+        if request.num_outputs_per_prompt > 1:
+            raise invalid("num_outputs_per_prompt", "text comes one answer at a time; send a request for each")
+        idle = [name for name in given(asked) if name in fields.DRAWING]
+        return Admitted(job, [f"{name} has no effect on text alone" for name in idle])
+    sampling.check(method, request, capabilities, limits)
+    warnings = [] if request.think else fields.idle_writing(asked)
+    warnings += sampling.idle_settings(method, asked, request)
+    if "negative_prompt" in capabilities.parameters and request.HasField("true_cfg_scale"):
+        if asked.true_cfg_scale > 1 and not has_negative(asked):
+            warnings.append('true_cfg_scale has no effect without a negative prompt; give negative_prompt=""')
+        elif request.true_cfg_scale <= 1 and has_negative(asked):
+            warnings.append("the negative prompt has no effect unless true_cfg_scale is above 1")
+            for name in ("negative_prompt_embeds", "negative_prompt_embeds_mask"):
+                job.conditioning.pop(name, None)
+    return Admitted(job, warnings)

@@ -1,0 +1,153 @@
+"""Each field on its own: whether it is taken, its range, and its default."""
+
+import dataclasses
+import math
+from typing import Any
+
+from google.protobuf import struct_pb2
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from flowtick import v1 as pb
+from flowtick.errors import invalid, quote
+from flowtick.options import Limits
+from flowtick.parameters import FIELDS, OUTPUTS, PROMPTS, ROLLOUT_ONLY, SDE_TYPES, given
+
+# Every pipeline takes these: the gateway and the services see to them.
+COMMON = ("seed", "seeds", "output_type", "timeout", "progress", "modalities", "cache_salt")
+WRITING = ("think", "max_tokens", "temperature")
+DRAWING = ("height", "width", "num_inference_steps", "sigmas", "true_cfg_scale", "img_cfg_scale", "preview_every")
+_ENCODING = (*PROMPTS, "max_sequence_length", "cache_salt", "image", "timeout", "progress")
+# False asks for nothing, so any pipeline can honour it.
+_SWITCHES = ("think", "return_trajectory_latents", "return_trajectory_decoded")
+_REMEDIES = {"think": "start the stack with --thinker", "modalities": "text needs a stack with --thinker"}
+# Far above any use, and far below where fp32 overflows.
+_LARGEST_SCALE = 1e6
+_YEAR = 366 * 24 * 3600
+
+
+def published(pipeline: pb.Capabilities, thinker: pb.Capabilities | None, limits: Limits) -> pb.Capabilities:
+    """What the stack as a whole takes."""
+    stack = pb.Capabilities()
+    stack.CopyFrom(pipeline)
+    taken = {*pipeline.parameters, *COMMON, *(WRITING if thinker else ())}
+    stack.parameters[:] = [name for name in FIELDS if name in taken]
+    if thinker:
+        stack.modalities[:] = sorted({*pipeline.modalities, "text"})
+        stack.defaults.max_tokens = thinker.defaults.max_tokens
+    stack.limits.update(dataclasses.asdict(limits))
+    return stack
+
+
+def check_known(request: pb.Request) -> None:
+    if len(unknown := UnknownFieldSet(request)):
+        raise invalid(f"field {unknown[0].field_number}", "is unknown to this server, or of another type; leave it out")
+
+
+def check_supported(method: str, request: pb.Request, capabilities: pb.Capabilities) -> None:
+    pipeline = f"the {capabilities.pipeline} pipeline"
+    check_method(method, capabilities)
+    # Only an explicit False closes this gate.
+    gated = (
+        capabilities.HasField("supports_pre_tokenized_prompt_ids")
+        and not capabilities.supports_pre_tokenized_prompt_ids
+    )
+    taken = {*capabilities.parameters, *COMMON}
+    if not gated:
+        taken |= {"prompt_ids", "negative_prompt_ids"}
+    for name in given(request):
+        if gated and name in ("prompt_ids", "negative_prompt_ids"):
+            raise invalid(name, f"{pipeline} takes no token IDs; give text as {name.removesuffix('_ids')}")
+        if name == "extra_args" or (name in _SWITCHES and not getattr(request, name)):
+            continue
+        if name not in taken:
+            remedy = capabilities.remedies.get(name) or _REMEDIES.get(name, "leave it out")
+            raise invalid(name, f"is not supported by {pipeline}; {remedy}")
+        if method == "encode" and name not in _ENCODING:
+            raise invalid(name, "has no part in encode; leave it out")
+        if method == "generate" and name in ROLLOUT_ONLY:
+            raise invalid(name, "has no part in generate; call rollout")
+    offered = [[name] for name in capabilities.modalities if method == "generate" or name == "image"]
+    if request.modalities and list(request.modalities) not in offered:
+        remedy = "" if "text" in capabilities.modalities else f"; {_REMEDIES['modalities']}"
+        raise invalid(
+            "modalities", f"must be {' or '.join(map(str, offered))}, not {quote(request.modalities)}{remedy}"
+        )
+    if request.HasField("lora_scale") and not request.HasField("adapter"):
+        raise invalid("lora_scale", "scales an adapter; give `adapter` too")
+    _check_extra_args(request.extra_args, capabilities.defaults.extra_args)
+
+
+def check_method(method: str, capabilities: pb.Capabilities) -> None:
+    if method not in capabilities.methods:
+        offered = ", ".join(capabilities.methods)
+        raise invalid("method", f"the {capabilities.pipeline} pipeline has no {method}; it offers {offered}")
+
+
+def _check_extra_args(asked: struct_pb2.Struct, declared: struct_pb2.Struct) -> None:
+    def finite(value: struct_pb2.Value) -> bool:
+        inner = (*value.list_value.values, *value.struct_value.fields.values())
+        return math.isfinite(value.number_value) and all(map(finite, inner))
+
+    for key, value in asked.fields.items():
+        if key not in declared.fields:
+            remedy = f"give {key} as a parameter of its own" if key in FIELDS else f"it takes {sorted(declared.fields)}"
+            raise invalid("extra_args", f"the pipeline has no {quote(key)}; {remedy}")
+        kind = declared.fields[key].WhichOneof("kind") or "null_value"
+        if kind not in ("null_value", value.WhichOneof("kind")):
+            raise invalid("extra_args", f"{key} must be a {kind.removesuffix('_value')}, as its default is")
+        if not finite(value):
+            raise invalid("extra_args", f"{key} holds NaN or infinity; give finite numbers")
+
+
+def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
+    # The least and the most, and the flag that sets the most.
+    ranges: dict[str, tuple[float, float, str]] = {
+        "height": (1, limits.max_pixels, "--max-pixels"),
+        "width": (1, limits.max_pixels, "--max-pixels"),
+        "num_inference_steps": (1, limits.max_steps, "--max-steps"),
+        "num_outputs_per_prompt": (1, limits.max_outputs, "--max-outputs"),
+        "max_tokens": (0, limits.max_text_tokens, "--max-text-tokens"),
+        "max_sequence_length": (1, capabilities.max_sequence_length or math.inf, ""),
+        "seed": (0, math.inf, ""),
+        "start_step": (0, math.inf, ""),
+        "stop_step": (1, math.inf, ""),
+        "sde_window_size": (1, math.inf, ""),
+        "preview_every": (1, math.inf, ""),
+        "timeout": (1e-9, _YEAR, ""),
+        "lora_scale": (-_LARGEST_SCALE, _LARGEST_SCALE, ""),
+        **dict.fromkeys(
+            ("true_cfg_scale", "guidance_scale", "img_cfg_scale", "temperature", "noise_level"), (0, _LARGEST_SCALE, "")
+        ),
+    }
+    latent = ("latent",) if capabilities.latent_channels else ()
+    choices = {"sde_type": SDE_TYPES, "output_type": ("png", "pil", "np", *latent), "outputs": OUTPUTS}
+    for field, value in request.ListFields():
+        name = field.name
+        if name in ranges and not (least := ranges[name][0]) <= value <= (most := ranges[name][1]):
+            span = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:.10g}"
+            remedy = f"; the server's {ranges[name][2]} sets the limit" if value > most and ranges[name][2] else ""
+            raise invalid(name, f"must be {span}, not {value}{remedy}")
+        for item in ([value] if isinstance(value, str) else value) if name in choices else ():
+            if item not in choices[name]:
+                raise invalid(name, f"must be one of {', '.join(choices[name])}, not {quote(item)}")
+
+
+def fill_defaults(method: str, request: pb.Request, capabilities: pb.Capabilities) -> None:
+    defaults: dict[str, Any] = {"output_type": "png", "progress": True, "modalities": capabilities.modalities[:1]}
+    defaults |= {field.name: value for field, value in capabilities.defaults.ListFields()}
+    skipped = {*given(request), "extra_args", *(ROLLOUT_ONLY if method != "rollout" else ())}
+    if not request.HasField("sde_window_size"):
+        skipped.add("sde_window_range")
+    if not request.HasField("adapter"):
+        skipped.add("lora_scale")
+    if method == "encode":
+        skipped |= defaults.keys() - set(_ENCODING)
+    request.MergeFrom(pb.Request(**{name: value for name, value in defaults.items() if name not in skipped}))
+    for key, value in capabilities.defaults.extra_args.fields.items():
+        if key not in request.extra_args.fields:
+            request.extra_args.fields[key].CopyFrom(value)
+
+
+def idle_writing(asked: pb.Request) -> list[str]:
+    idle = [name for name in given(asked) if name in WRITING and name != "think"]
+    return [f'{name} has no effect without think=True or modalities=["text"]' for name in idle]

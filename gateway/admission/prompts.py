@@ -1,0 +1,103 @@
+"""The prompts in each of their forms, and input images. What needs a tokenizer is the encoder's to check."""
+
+import io
+import warnings
+
+import numpy as np
+from PIL import Image
+
+from flowtick import tensors
+from flowtick import v1 as pb
+from flowtick.errors import invalid
+from flowtick.options import Limits
+from flowtick.parameters import given
+
+_IMAGE_FORMATS = ("PNG", "JPEG", "WEBP")
+_MAX_SALT_BYTES = 1024
+
+
+def check(asked: pb.Request, job: pb.Job, capabilities: pb.Capabilities, limits: Limits) -> None:
+    """Check what was asked, and put the caller's own embeddings into the job's conditioning."""
+    present = given(asked)
+    for side in ("prompt", "negative_prompt"):
+        all_forms = (side, f"{side}_ids", f"{side}_token_ids", f"{side}_embeds")
+        forms = [name for name in all_forms if name in present]
+        if len(forms) > 1:
+            raise invalid(forms[1], f"was given with {forms[0]}; give the prompt in one form")
+        if not forms and side == "prompt":
+            offered = [name for name in all_forms if name in capabilities.parameters]
+            raise invalid("prompt", f"is missing; give {' or '.join(offered)}")
+        form = forms[0] if forms else ""
+        if f"{side}_mask" in present and not form.endswith("_ids"):
+            raise invalid(f"{side}_mask", f"masks token IDs; give {side}_ids too, or leave it out")
+        if f"{side}_embeds_mask" in present and not form.endswith("_embeds"):
+            raise invalid(f"{side}_embeds_mask", f"masks embeddings; give {side}_embeds too, or leave it out")
+        if form.endswith("_embeds"):
+            embeds = _embeddings(form, asked, capabilities.embedding_width, job.request.max_sequence_length)
+            job.conditioning[form].CopyFrom(tensors.encode(embeds))
+        elif form:
+            _check_tokens_or_text(form, f"{side}_mask", asked, limits)
+    if len(asked.cache_salt.encode()) > _MAX_SALT_BYTES:
+        raise invalid("cache_salt", f"is over {_MAX_SALT_BYTES} bytes; give a shorter one, such as its hash")
+    _check_images(asked, limits)
+
+
+def _check_tokens_or_text(form: str, mask_name: str, asked: pb.Request, limits: Limits) -> None:
+    value, mask = getattr(asked, form), getattr(asked, mask_name)
+    size = len(value.encode()) if isinstance(value, str) else 4 * len(value)
+    if size > limits.max_prompt_bytes:
+        remedy = "shorten it, or raise --max-prompt-bytes"
+        raise invalid(form, f"is {size} bytes, over the limit of {limits.max_prompt_bytes}; {remedy}")
+    if mask and (len(mask) != len(value) or not set(mask) <= {0, 1}):
+        raise invalid(mask_name, f"must hold a 0 or a 1 for each of the {len(value)} token IDs")
+
+
+def finite_floats(name: str, tensor: pb.Tensor) -> np.ndarray:
+    """A caller's tensor. Models compute in fp32 at most, so fp64, which a Python list is, becomes that."""
+    array = tensors.decode(tensor, name)
+    if tensor.dtype not in tensors.FLOATS:
+        raise invalid(name, f"has dtype {tensor.dtype}; give floating-point numbers")
+    with np.errstate(over="ignore", invalid="ignore"):
+        array = array.astype(np.float32) if tensor.dtype == "float64" else array
+        if not np.isfinite(array).all():
+            raise invalid(name, "holds NaN or infinity; give finite numbers")
+    return array
+
+
+def _embeddings(name: str, asked: pb.Request, width: int, longest: int) -> np.ndarray:
+    """[1, L, D], without the rows that are masked."""
+    embeds = finite_floats(name, getattr(asked, name))
+    if embeds.ndim < 2 or embeds.shape[:-2] not in ((), (1,)) or embeds.shape[-1] != width or not embeds.size:
+        raise invalid(name, f"has shape {list(embeds.shape)}; give one prompt, as [L, {width}] or [1, L, {width}]")
+    embeds = embeds.reshape(1, -1, width)
+    if (mask_name := f"{name}_mask") in given(asked):
+        mask, rows = tensors.decode(getattr(asked, mask_name), mask_name), embeds.shape[1]
+        if mask.shape not in ((rows,), (1, rows)):
+            raise invalid(mask_name, f"has shape {list(mask.shape)}; give [{rows}] or [1, {rows}]")
+        kept = np.count_nonzero(mask)
+        if not kept or not np.array_equal(mask.reshape(-1), np.arange(rows) < kept):
+            raise invalid(mask_name, "must be one or more ones, then zeros; pad embeddings on the right")
+        embeds = embeds[:, :kept]
+    if longest and embeds.shape[1] > longest:
+        remedy = "embeddings are never cut: shorten them, or raise max_sequence_length"
+        raise invalid(name, f"has {embeds.shape[1]} rows, over max_sequence_length={longest}; {remedy}")
+    return embeds
+
+
+def _check_images(asked: pb.Request, limits: Limits) -> None:
+    """Only the headers are read."""
+    pixels = 0.0
+    for index, file in enumerate(asked.image):
+        try:
+            with (
+                warnings.catch_warnings(action="ignore"),
+                Image.open(io.BytesIO(file), formats=_IMAGE_FORMATS) as image,
+            ):
+                pixels += image.width * image.height
+        except Image.DecompressionBombError:
+            pixels = np.inf
+        except (OSError, ValueError, SyntaxError):
+            raise invalid("image", f"number {index} cannot be read; give a PNG, JPEG or WebP file") from None
+        if pixels > limits.max_image_pixels:
+            remedy = "scale them down, or raise --max-image-pixels"
+            raise invalid("image", f"the input images hold over {limits.max_image_pixels} pixels; {remedy}")

@@ -1,0 +1,158 @@
+"""One admitted request's way through the stages: think, encode, denoise, and combine."""
+
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowtick import tensors
+from flowtick import v1 as pb
+from flowtick.errors import invalid, unavailable
+from flowtick.parameters import PROMPTS, given, stop_step, wanted, without
+from gateway.admission import Admitted
+from gateway.pool import Lease, Pool
+from gateway.weights import Weights
+
+Send = Callable[[pb.Event], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Stages:
+    encoders: Pool
+    denoisers: Pool
+    thinkers: Pool
+
+    def __iter__(self) -> Iterator[Pool]:
+        return iter((self.encoders, self.denoisers, self.thinkers))
+
+
+class Flow:
+    def __init__(self, admitted: Admitted, request_id: str, stages: Stages, weights: Weights, send: Send) -> None:
+        self._admitted, self._stages, self._weights, self._send = admitted, stages, weights, send
+        self._job = admitted.job
+        self._result = pb.Result(request_id=request_id, warnings=admitted.warnings, finish_reason="stop")
+
+    async def run(self) -> pb.Result:
+        """Send every event but the result, and return that."""
+        job, result = self._job, self._result
+        job.request_id = result.request_id
+        self._weights.key(job.request)  # an unknown adapter is refused before any stage works
+        result.weights_version = self._weights.state.weights_version
+        if self._admitted.for_thinker:
+            result.MergeFrom(await self._relay(self._stages.thinkers, job))
+        else:
+            if self._admitted.thought:
+                with self._timing("think"):
+                    await self._think(self._admitted.thought)
+            if (await self._stages.denoisers.capabilities()).uses_encoder and _needs_encoding(job.request):
+                with self._timing("encode"):
+                    await self._encode()
+            if job.method != "encode":
+                drawn = await self._relay(self._stages.denoisers, job)
+                if self._admitted.thought:
+                    drawn.ClearField("finish_reason")
+                result.MergeFrom(drawn)
+                result.weights_version = job.weights_version
+            await self._send_embeddings()
+        result.seeds[:] = job.request.seeds
+        result.parameters.CopyFrom(without(job.request, *PROMPTS, "latents", "image"))
+        return result
+
+    async def _think(self, thought: pb.Job) -> None:
+        thought.request_id, thought.request.progress = self._job.request_id, self._job.request.progress
+        written = await self._relay(self._stages.thinkers, thought)
+        if written.finish_reason == "length":
+            remedy = "raise max_tokens, or leave think out"
+            raise invalid(
+                "max_tokens", f"the thinker had not finished after {thought.request.max_tokens} tokens; {remedy}"
+            )
+        if not written.text.strip():
+            raise invalid("think", "the thinker wrote nothing to draw; reword the prompt, or leave think out")
+        self._job.request.prompt = written.text.strip()
+        self._result.text, self._result.finish_reason = written.text, written.finish_reason
+        self._result.warnings.extend(written.warnings)
+
+    async def _encode(self) -> None:
+        job = pb.Job(
+            request_id=self._job.request_id, method=self._job.method, request=without(self._job.request, "latents")
+        )
+
+        async def attempt(lease: Lease) -> list[pb.Conditioning]:
+            call = lease.replica.call("Encode", job)
+            try:
+                await lease.start(call)
+                return [part async for part in call]
+            finally:
+                call.cancel()
+
+        for part in await self._stages.encoders.run(attempt, _awake, 1, job.request_id):
+            self._job.conditioning.MergeFrom(part.tensors)
+            self._result.warnings.extend(part.warnings)
+
+    async def _relay(self, pool: Pool, job: pb.Job) -> pb.Result:
+        """Run a job on a denoise service, and pass its events on as they come."""
+        weighted, forwarded = pool is self._stages.denoisers, False
+
+        def fits(held: pb.StageState) -> bool:
+            if not weighted:
+                return _awake(held)
+            key = self._weights.key(job.request)
+            return _awake(held) and held.base_id == key.base_id and key.adapter_id in ("", *held.adapters.values())
+
+        async def attempt(lease: Lease) -> pb.Result:
+            nonlocal forwarded
+            if weighted:
+                job.weights.CopyFrom(self._weights.key(job.request))
+                job.weights_version = self._weights.state.weights_version
+            call = lease.replica.call("Run", job)
+            try:
+                await lease.start(call)
+                if forwarded:
+                    await self._send(pb.Event(restart=pb.Restart()))
+                    forwarded = False
+                    if self._result.text:
+                        await self._send(pb.Event(text=self._result.text))  # the thinker's, which still stands
+                async for event in call:
+                    if (kind := event.WhichOneof("kind")) == "result":
+                        return event.result
+                    if kind in ("tensor", "image"):
+                        lease.release()
+                    forwarded = True
+                    await self._send(event)
+            finally:
+                call.cancel()
+            raise unavailable(f"the {pool.role} ended its reply without a result; send the request again")
+
+        return await pool.run(attempt, fits, _work(job.request), job.request_id)
+
+    async def _send_embeddings(self) -> None:
+        """One copy of each, which the client broadcasts over the group."""
+        names, arrays = wanted(self._job.request, self._job.method), {}
+        for name in ("prompt_embeds", "negative_prompt_embeds"):
+            if name in self._job.conditioning and names & {name, f"{name}_mask"}:
+                arrays[name] = embeds = tensors.decode(self._job.conditioning[name])
+                arrays[f"{name}_mask"] = np.ones(embeds.shape[:2], np.int64)
+        for event in tensors.events({name: array for name, array in arrays.items() if name in names}):
+            await self._send(event)
+
+    @contextlib.contextmanager
+    def _timing(self, stage: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._result.stage_durations[stage] = time.monotonic() - began
+
+
+def _awake(held: pb.StageState) -> bool:
+    return not held.asleep
+
+
+def _needs_encoding(request: pb.Request) -> bool:
+    return not {*PROMPTS, "image"}.isdisjoint(given(request))
+
+
+def _work(request: pb.Request) -> int:
+    """Roughly what a job costs, to compare replicas by."""
+    steps = stop_step(request) - request.start_step
+    return 1 + request.num_outputs_per_prompt * steps * request.height * request.width
