@@ -7,6 +7,7 @@ from typing import Any
 
 import diffusers
 import torch
+import transformers
 
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
@@ -121,6 +122,8 @@ def _load(checkpoint: Checkpoint, placement: Placement) -> Any:
         if (folder / "config.json").exists():
             parameters += checkpoint.parameters(component)  # refuses a component that has only pickles
     placement.require_room(parameters)
+    for library in (diffusers, transformers):
+        library.logging.disable_progress_bar()  # it would break up the log's lines
     pipe = kind.from_pretrained(checkpoint.path, torch_dtype=placement.dtype, use_safetensors=True)
     pipe.set_progress_bar_config(disable=True)
     return pipe.to(placement.device)
@@ -143,7 +146,8 @@ def _capabilities(pipe: Any) -> pb.Capabilities:
     defaults: dict[str, Any] = {"height": side, "width": side, "num_inference_steps": 50, "num_outputs_per_prompt": 1}
     defaults |= {name: signature[name].default for name in takes if type(signature[name].default) in (int, float)}
     return pb.Capabilities(
-        description=f"{type(pipe).__name__}, run whole by diffusers: text prompts and generate only",
+        description="Run whole by diffusers: text prompts and generate only",
+        pipeline=type(pipe).__name__,
         methods=["generate"],
         parameters=[*takes, "num_outputs_per_prompt"],
         defaults=pb.Request(**defaults),

@@ -44,6 +44,7 @@ class Pipeline(DenoiserHalf[TextState]):
         if isinstance(self.engine, Packed) and 0 < len(shared := chat.instruction_ids(self.tokenizer)) < self.context:
             self.engine.share(shared)
         self.capabilities = pb.Capabilities(
+            pipeline="causal_lm",
             methods=["generate"],
             parameters=[
                 "prompt",
@@ -124,6 +125,7 @@ def _load(checkpoint: Checkpoint, placement: Placement) -> tuple[Any, Any]:
         remedy = "a checkpoint's own code is never run; give another model, or serve it with --pipeline"
         raise invalid("model", f"{quote(kind)} is not a causal language model that transformers knows, and {remedy}")
     placement.require_room(checkpoint.parameters())
+    transformers.logging.disable_progress_bar()  # it would break up the log's lines
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         checkpoint.path,
         dtype=placement.dtype,

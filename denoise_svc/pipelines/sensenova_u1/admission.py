@@ -18,6 +18,7 @@ def capabilities(side: int) -> pb.Capabilities:
     defaults.extra_args.update(EXTRA_ARGS)
     from_text = "SenseNova builds its guidance branches from text; give prompt"
     return pb.Capabilities(
+        pipeline="sensenova_u1",
         methods=["generate"],
         parameters=_PARAMETERS,
         defaults=defaults,

@@ -7,7 +7,7 @@ from flowtick.errors import invalid
 from flowtick.sensenova import EMPTY, FULL, IMAGE_START, IMAGE_TOKEN, IMAGES_ONLY, THINK_END, TURN_END
 
 PLACEHOLDER = "<image>"
-# The SenseNova authors' text. The weights were trained on it, so it must not be edited.
+# The SenseNova authors' text, as vllm-omni (Apache-2.0) carries it. The model expects it word for word.
 _SYSTEM = Path(__file__).with_name("system_prompt.txt").read_text(encoding="utf-8").removesuffix("\n")
 _THINK = "<think>\n"
 _DRAW_AT_ONCE = f"{_THINK}\n{THINK_END}\n\n{IMAGE_START}"
