@@ -175,7 +175,6 @@ def test_drawing_reads_nothing_back_from_the_device():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_gpu_draws_without_waiting_and_near_the_cpu(driver):
     card, keywords = Driver(MODEL, torch.bfloat16, "cuda:0"), CASES["edit_equal_scales"].keywords
     state = card.start(**keywords)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from denoise_svc.text import Writer
@@ -27,7 +27,6 @@ def test_a_character_is_shown_only_once_its_last_byte_is_written():
     assert list(texts(TOKENIZER.encode("a猫b"))) == ["a", "a", "a", "a猫", "a猫b"]
 
 
-@settings(deadline=None, database=None)
 @given(st.lists(st.integers(0, 399), min_size=1, max_size=40))
 def test_the_pieces_add_up_to_the_whole_decoded_at_once(tokens):
     assert list(texts(tokens))[-1] == TOKENIZER.decode(tokens, skip_special_tokens=True)
