@@ -48,5 +48,5 @@ class Linear(torch.nn.Module):
         if x.numel() == x.shape[-1]:
             # One row alone takes a matrix-vector kernel, which sums long rows in another order.
             return self.forward(x.reshape(1, -1).repeat(2, 1), gelu)[0].reshape(*x.shape[:-1], -1)
-        activation = ("gelu", [], "tanh") if gelu else ("none", [], "")
+        activation: tuple[str, list[float], str] = ("gelu", [], "tanh") if gelu else ("none", [], "")
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *activation)

@@ -116,6 +116,8 @@ class Runner:
             self.scheduler.shrink(tokens)
         elif len(shares) == 1:
             self._end(next(iter(shares)), failure)
+            if short_of_memory:
+                self.scheduler.restore()
         else:
             for ticket, count in shares.items():
                 self._denoise({ticket: count})

@@ -98,6 +98,10 @@ class Scheduler(Generic[K]):
         """A tick of this many tokens ran out of memory."""
         self.token_budget, self._shrunk_at = max(tokens // 2, 1), self._tick
 
+    def restore(self) -> None:
+        """The request that could not fit has gone."""
+        self.token_budget = self._full_budget
+
     def _next_turn(self) -> int:
         self._turn += 1
         return self._turn

@@ -1,9 +1,11 @@
 """The Denoiser service: jobs in, events out. Copies, PNG files and messages are made here, off the model's thread."""
 
 import asyncio
+import dataclasses
 import os
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -60,6 +62,7 @@ class Denoiser:
         loop = asyncio.get_running_loop()
         self.runner = Runner(pipeline, scheduler, lambda tickets: loop.call_soon_threadsafe(_wake, tickets))
         self._weights = Weights(self.runner)
+        self._reading = ThreadPoolExecutor(1, "jobs")
 
     def register(self, server: grpc.aio.Server) -> None:
         stages_pb2_grpc.add_DenoiserServicer_to_server(self, server)  # type: ignore[arg-type]
@@ -70,9 +73,9 @@ class Denoiser:
     async def Run(self, message: pb.Job, context: Any) -> None:
         began = time.monotonic()
         await context.send_initial_metadata(ACCEPTED)
-        conditioning = {name: to_torch(tensors.decode(tensor, name)) for name, tensor in message.conditioning.items()}
-        job = Job(message.request, message.method, conditioning, self._weights.adapter_for(message.weights))
-        if (memory := self._pipeline.memory(job)) > (most := self._scheduler.largest_request):
+        job, memory = await asyncio.wrap_future(self._reading.submit(self._read, message))
+        job = dataclasses.replace(job, adapter=self._weights.adapter_for(message.weights))
+        if memory > (most := self._scheduler.largest_request):
             raise invalid(
                 "num_outputs_per_prompt" if job.request.num_outputs_per_prompt > 1 else _size_field(job.request),
                 f"the request needs {memory} bytes of state, and the denoiser has {most} for one; "
@@ -109,6 +112,11 @@ class Denoiser:
 
     async def Sync(self, state: pb.StageState, context: Any) -> pb.SyncResponse:
         return pb.SyncResponse(missing=await asyncio.shield(self._weights.sync(state)))
+
+    def _read(self, message: pb.Job) -> tuple[Job, int]:
+        """The job and its memory, which may take a tokenizer to tell."""
+        conditioning = {name: to_torch(tensors.decode(tensor, name)) for name, tensor in message.conditioning.items()}
+        return (job := Job(message.request, message.method, conditioning)), self._pipeline.memory(job)
 
     async def _events(self, ticket: Ticket, weights_version: int) -> AsyncIterator[pb.Event]:
         while True:

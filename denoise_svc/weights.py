@@ -60,7 +60,7 @@ class Weights:
         mapped, start, weights = np.memmap(spool, np.uint8, "c"), 0, {}
         for spec in header.tensors:
             data = mapped[start : (start := start + tensors.byte_size(spec, "weights"))]
-            array = np.require(data.view(tensors.DTYPES[spec.dtype]).reshape(spec.shape), requirements="AE")
+            array = np.require(data.view(tensors.DTYPES[spec.dtype]).reshape(spec.shape), requirements=["A", "E"])
             weights[spec.name] = tensor = to_torch(array)
             if not tensor.to(self._pipeline.placement.dtype).isfinite().all():
                 raise invalid("weights", f"{quote(spec.name)} holds NaN or infinity; nothing was changed")

@@ -55,7 +55,7 @@ class Checkpoint:
         return files
 
     def shapes(self, folder: str = "") -> dict[str, tuple[int, ...]]:
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for file in self.weight_files(folder):
             try:
                 with safe_open(file, "np") as tensors:

@@ -35,7 +35,7 @@ class Options:
                 raise invalid(field.name, f"must be of type {kind.__name__}, not {quote(value)}")
             elif rules["choices"] and value not in rules["choices"]:
                 raise invalid(field.name, f"must be one of {', '.join(rules['choices'])}, not {quote(value)}")
-            elif kind in (int, float) and not rules["least"] <= value < math.inf:
+            elif kind in (int, float) and not rules["least"] <= typing.cast(float, value) < math.inf:
                 raise invalid(field.name, f"must be at least {rules['least']}, not {value}")
 
     @classmethod

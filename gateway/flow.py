@@ -38,7 +38,6 @@ class Flow:
         """Send every event but the result, and return that."""
         job, result = self._job, self._result
         job.request_id = result.request_id
-        self._weights.key(job.request)  # an unknown adapter is refused before any stage works
         result.weights_version = self._weights.state.weights_version
         if self._admitted.for_thinker:
             result.MergeFrom(await self._relay(self._stages.thinkers, job))

@@ -11,7 +11,7 @@ import grpc
 from google.protobuf.empty_pb2 import Empty
 
 from flowtick import v1 as pb
-from flowtick.errors import Error, invalid
+from flowtick.errors import Error, invalid, quote
 from flowtick.options import GatewayOptions, Limits
 from flowtick.parameters import TENSORS, given
 from flowtick.service.channels import REQUEST_ID
@@ -66,6 +66,11 @@ class Gateway:
 
     async def Encode(self, request: pb.Request, context: Any) -> None:
         await self._serve("encode", request, context)
+
+    async def Check(self, asked: pb.CheckRequest, context: Any) -> pb.CheckResponse:
+        if asked.method not in ("generate", "rollout", "encode"):
+            raise invalid("method", f"must be generate, rollout or encode, not {quote(asked.method)}")
+        return pb.CheckResponse(warnings=(await self._admit(asked.method, asked.request)).warnings)
 
     async def GetCapabilities(self, _: Empty, context: Any) -> pb.Capabilities:
         return published(await self._stages.denoisers.capabilities(), await self._thinker(), self._limits)
@@ -174,7 +179,9 @@ class Gateway:
         writes = not {"think", "modalities", "max_tokens", "temperature"}.isdisjoint(names := given(request))
         arguments = method, request, pipeline, await self._thinker() if writes else None, self._limits
         bulky = not {*TENSORS, "image"}.isdisjoint(names)
-        return await asyncio.to_thread(admit, *arguments) if bulky else admit(*arguments)
+        admitted = await asyncio.to_thread(admit, *arguments) if bulky else admit(*arguments)
+        self._weights.key(request)  # which refuses an unknown adapter
+        return admitted
 
     async def _thinker(self) -> pb.Capabilities | None:
         return await self._stages.thinkers.capabilities() if self._stages.thinkers.discovery.targets else None

@@ -9,6 +9,7 @@ from hypothesis import settings
 
 import flowtick
 from flowtick.checkpoint import DEMO
+from tests.support import services
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -45,3 +46,16 @@ def stock_demo():
 @pytest.fixture(scope="session")
 def ocr_prompts():
     return (Path(__file__).parent / "data/prompts/ocr.txt").read_text(encoding="utf-8").splitlines()
+
+
+@pytest.fixture(scope="session")
+def bare_stages():
+    """An encoder and a denoiser that misbehaves on request, for gateways that tests start themselves."""
+    with services.Services() as running:
+        yield running.stages()
+
+
+@pytest.fixture
+def running():
+    with services.Services() as started:
+        yield started

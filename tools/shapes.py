@@ -76,7 +76,7 @@ def draw(scene: Scene, rng: random.Random, background: float | None = None) -> n
     if background is None:
         background = rng.uniform(0.05, 0.27)
     alpha = coverage(shape, x, y, radius)[..., None]
-    return np.rint(255 * (background + alpha * (np.float32(colour) - background))).astype(np.uint8)
+    return np.rint(255 * (background + alpha * (np.array(colour, np.float32) - background))).astype(np.uint8)
 
 
 def caption(scene: Scene, rng: random.Random) -> str:

@@ -61,6 +61,9 @@ class AsyncClient:
     ) -> AsyncGenerator[tuple[int, Result | Error], None]:
         return self._many("Generate", calls.each(prompts, parameters, concurrency), concurrency)
 
+    async def check(self, method: str, prompt: str | None = None, **parameters: Any) -> list[str]:
+        return list((await self._unary("Check", calls.check(method, {"prompt": prompt, **parameters}))).warnings)
+
     async def capabilities(self) -> pb.Capabilities:
         return await self._unary("GetCapabilities", Empty())
 

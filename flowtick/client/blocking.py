@@ -148,6 +148,12 @@ class Client:
         """As `rollout_many`."""
         return self._many("Generate", calls.each(prompts, parameters, concurrency), concurrency)
 
+    def check(self, method: str, prompt: str | None = None, **parameters: Any) -> list[str]:
+        """Raise what the gateway would for this call of `method`, or return its warnings. Nothing runs."""
+        return list(
+            _start(self._stub.Check, calls.check(method, {"prompt": prompt, **parameters}), self._peer).warnings
+        )
+
     def capabilities(self) -> pb.Capabilities:
         return _start(self._stub.GetCapabilities, Empty(), self._peer)
 

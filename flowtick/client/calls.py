@@ -71,6 +71,10 @@ def explain(failure: Any, address: str, request: pb.Request | None = None) -> Er
     return error
 
 
+def check(method: str, parameters: Mapping[str, Any]) -> pb.CheckRequest:
+    return pb.CheckRequest(method=requests.text("method", method), request=requests.build(parameters))
+
+
 def closed(cause: Exception) -> Error:
     return Error(f"the client is closed ({cause}); make a new one", grpc.StatusCode.CANCELLED)
 

@@ -127,7 +127,7 @@ def _image(value: Any) -> bytes:
         )
         image.save(file, "PNG", compress_level=1, exif=image.getexif())
         return file.getvalue()
-    except (OSError, TypeError, ValueError) as error:
+    except (OSError, TypeError, ValueError, IndexError) as error:
         remedy = "give an RGB PIL image, [H, W, 3] uint8, or a file's path or bytes"
         raise invalid("image", f"cannot be read ({quote(str(error))}); {remedy}") from None
 

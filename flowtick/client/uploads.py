@@ -111,7 +111,7 @@ def _from_dict(weights: Mapping[str, Any]) -> Upload:
 
 def _from_files(files: list[Path]) -> tuple[Upload, dict[str, str]]:
     """The upload, and the files' metadata."""
-    upload, metadata = Upload(), {}
+    upload, metadata = Upload(), dict[str, str]()
     for path in files:
         try:
             file = safe_open(path, "np")

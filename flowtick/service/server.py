@@ -74,7 +74,7 @@ async def serve(service: Service, options: ServerOptions, max_request_bytes: int
     """Serve until SIGINT, or until SIGTERM and the end of the calls in flight."""
     limit = ("grpc.max_receive_message_length", min(max_request_bytes, 2**31 - 1))
     server = grpc.aio.server(interceptors=[_Guard(options.token)], options=(*_OPTIONS, limit))
-    checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    checks = health.aio.HealthServicer()
     service.register(server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (service.name, health.SERVICE_NAME, reflection.SERVICE_NAME)

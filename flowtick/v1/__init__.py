@@ -3,6 +3,8 @@
 from flowtick.v1.event_pb2 import Event, Image, Preview, Progress, Restart, Result
 from flowtick.v1.gateway_pb2 import (
     AbortAllResponse,
+    CheckRequest,
+    CheckResponse,
     LoraConfig,
     UnloadAdapterRequest,
     WeightsHeader,

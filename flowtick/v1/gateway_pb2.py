@@ -29,7 +29,7 @@ from flowtick.v1 import tensor_pb2 as flowtick_dot_v1_dot_tensor__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66lowtick/v1/gateway.proto\x12\x0b\x66lowtick.v1\x1a\x17\x66lowtick/v1/event.proto\x1a\x19\x66lowtick/v1/request.proto\x1a\x18\x66lowtick/v1/status.proto\x1a\x18\x66lowtick/v1/tensor.proto\x1a\x1bgoogle/protobuf/empty.proto\"S\n\x0bWeightsPart\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.flowtick.v1.WeightsHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"n\n\rWeightsHeader\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.flowtick.v1.TensorSpec\x12\x0c\n\x04name\x18\x02 \x01(\t\x12%\n\x04lora\x18\x03 \x01(\x0b\x32\x17.flowtick.v1.LoraConfig\"\xb5\x01\n\nLoraConfig\x12\x12\n\x05\x61lpha\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12@\n\ralpha_pattern\x18\x02 \x03(\x0b\x32).flowtick.v1.LoraConfig.AlphaPatternEntry\x12\x12\n\nuse_rslora\x18\x03 \x01(\x08\x1a\x33\n\x11\x41lphaPatternEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_alpha\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\")\n\x0eWeightsVersion\x12\x17\n\x0fweights_version\x18\x01 \x01(\x03\"#\n\x10\x41\x62ortAllResponse\x12\x0f\n\x07\x61\x62orted\x18\x01 \x01(\x05\x32\xc5\x05\n\x07Gateway\x12\x36\n\x08Generate\x12\x14.flowtick.v1.Request\x1a\x12.flowtick.v1.Event0\x01\x12\x35\n\x07Rollout\x12\x14.flowtick.v1.Request\x1a\x12.flowtick.v1.Event0\x01\x12\x34\n\x06\x45ncode\x12\x14.flowtick.v1.Request\x1a\x12.flowtick.v1.Event0\x01\x12\x44\n\x0fGetCapabilities\x12\x16.google.protobuf.Empty\x1a\x19.flowtick.v1.Capabilities\x12\x38\n\tGetStatus\x12\x16.google.protobuf.Empty\x1a\x13.flowtick.v1.Status\x12\x46\n\x0bLoadAdapter\x12\x18.flowtick.v1.WeightsPart\x1a\x1b.flowtick.v1.WeightsVersion(\x01\x12O\n\rUnloadAdapter\x12!.flowtick.v1.UnloadAdapterRequest\x1a\x1b.flowtick.v1.WeightsVersion\x12H\n\rUpdateWeights\x12\x18.flowtick.v1.WeightsPart\x1a\x1b.flowtick.v1.WeightsVersion(\x01\x12\x37\n\x05Sleep\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\x12\x36\n\x04Wake\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\x12\x41\n\x08\x41\x62ortAll\x12\x16.google.protobuf.Empty\x1a\x1d.flowtick.v1.AbortAllResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66lowtick/v1/gateway.proto\x12\x0b\x66lowtick.v1\x1a\x17\x66lowtick/v1/event.proto\x1a\x19\x66lowtick/v1/request.proto\x1a\x18\x66lowtick/v1/status.proto\x1a\x18\x66lowtick/v1/tensor.proto\x1a\x1bgoogle/protobuf/empty.proto\"E\n\x0c\x43heckRequest\x12\x0e\n\x06method\x18\x01 \x01(\t\x12%\n\x07request\x18\x02 \x01(\x0b\x32\x14.flowtick.v1.Request\"!\n\rCheckResponse\x12\x10\n\x08warnings\x18\x01 \x03(\t\"S\n\x0bWeightsPart\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.flowtick.v1.WeightsHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"n\n\rWeightsHeader\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.flowtick.v1.TensorSpec\x12\x0c\n\x04name\x18\x02 \x01(\t\x12%\n\x04lora\x18\x03 \x01(\x0b\x32\x17.flowtick.v1.LoraConfig\"\xb5\x01\n\nLoraConfig\x12\x12\n\x05\x61lpha\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12@\n\ralpha_pattern\x18\x02 \x03(\x0b\x32).flowtick.v1.LoraConfig.AlphaPatternEntry\x12\x12\n\nuse_rslora\x18\x03 \x01(\x08\x1a\x33\n\x11\x41lphaPatternEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_alpha\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\")\n\x0eWeightsVersion\x12\x17\n\x0fweights_version\x18\x01 \x01(\x03\"#\n\x10\x41\x62ortAllResponse\x12\x0f\n\x07\x61\x62orted\x18\x01 \x01(\x05\x32\x85\x06\n\x07Gateway\x12\x36\n\x08Generate\x12\x14.flowtick.v1.Request\x1a\x12.flowtick.v1.Event0\x01\x12\x35\n\x07Rollout\x12\x14.flowtick.v1.Request\x1a\x12.flowtick.v1.Event0\x01\x12\x34\n\x06\x45ncode\x12\x14.flowtick.v1.Request\x1a\x12.flowtick.v1.Event0\x01\x12>\n\x05\x43heck\x12\x19.flowtick.v1.CheckRequest\x1a\x1a.flowtick.v1.CheckResponse\x12\x44\n\x0fGetCapabilities\x12\x16.google.protobuf.Empty\x1a\x19.flowtick.v1.Capabilities\x12\x38\n\tGetStatus\x12\x16.google.protobuf.Empty\x1a\x13.flowtick.v1.Status\x12\x46\n\x0bLoadAdapter\x12\x18.flowtick.v1.WeightsPart\x1a\x1b.flowtick.v1.WeightsVersion(\x01\x12O\n\rUnloadAdapter\x12!.flowtick.v1.UnloadAdapterRequest\x1a\x1b.flowtick.v1.WeightsVersion\x12H\n\rUpdateWeights\x12\x18.flowtick.v1.WeightsPart\x1a\x1b.flowtick.v1.WeightsVersion(\x01\x12\x37\n\x05Sleep\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\x12\x36\n\x04Wake\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\x12\x41\n\x08\x41\x62ortAll\x12\x16.google.protobuf.Empty\x1a\x1d.flowtick.v1.AbortAllResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,20 +38,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LORACONFIG_ALPHAPATTERNENTRY']._loaded_options = None
   _globals['_LORACONFIG_ALPHAPATTERNENTRY']._serialized_options = b'8\001'
-  _globals['_WEIGHTSPART']._serialized_start=175
-  _globals['_WEIGHTSPART']._serialized_end=258
-  _globals['_WEIGHTSHEADER']._serialized_start=260
-  _globals['_WEIGHTSHEADER']._serialized_end=370
-  _globals['_LORACONFIG']._serialized_start=373
-  _globals['_LORACONFIG']._serialized_end=554
-  _globals['_LORACONFIG_ALPHAPATTERNENTRY']._serialized_start=493
-  _globals['_LORACONFIG_ALPHAPATTERNENTRY']._serialized_end=544
-  _globals['_UNLOADADAPTERREQUEST']._serialized_start=556
-  _globals['_UNLOADADAPTERREQUEST']._serialized_end=592
-  _globals['_WEIGHTSVERSION']._serialized_start=594
-  _globals['_WEIGHTSVERSION']._serialized_end=635
-  _globals['_ABORTALLRESPONSE']._serialized_start=637
-  _globals['_ABORTALLRESPONSE']._serialized_end=672
-  _globals['_GATEWAY']._serialized_start=675
-  _globals['_GATEWAY']._serialized_end=1384
+  _globals['_CHECKREQUEST']._serialized_start=175
+  _globals['_CHECKREQUEST']._serialized_end=244
+  _globals['_CHECKRESPONSE']._serialized_start=246
+  _globals['_CHECKRESPONSE']._serialized_end=279
+  _globals['_WEIGHTSPART']._serialized_start=281
+  _globals['_WEIGHTSPART']._serialized_end=364
+  _globals['_WEIGHTSHEADER']._serialized_start=366
+  _globals['_WEIGHTSHEADER']._serialized_end=476
+  _globals['_LORACONFIG']._serialized_start=479
+  _globals['_LORACONFIG']._serialized_end=660
+  _globals['_LORACONFIG_ALPHAPATTERNENTRY']._serialized_start=599
+  _globals['_LORACONFIG_ALPHAPATTERNENTRY']._serialized_end=650
+  _globals['_UNLOADADAPTERREQUEST']._serialized_start=662
+  _globals['_UNLOADADAPTERREQUEST']._serialized_end=698
+  _globals['_WEIGHTSVERSION']._serialized_start=700
+  _globals['_WEIGHTSVERSION']._serialized_end=741
+  _globals['_ABORTALLRESPONSE']._serialized_start=743
+  _globals['_ABORTALLRESPONSE']._serialized_end=778
+  _globals['_GATEWAY']._serialized_start=781
+  _globals['_GATEWAY']._serialized_end=1554
 # @@protoc_insertion_point(module_scope)

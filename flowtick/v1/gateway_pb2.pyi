@@ -5,6 +5,7 @@ isort:skip_file
 
 import builtins
 import collections.abc
+import flowtick.v1.request_pb2
 import flowtick.v1.tensor_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
@@ -12,6 +13,43 @@ import google.protobuf.message
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+@typing.final
+class CheckRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    METHOD_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    method: builtins.str
+    """"generate", "rollout" or "encode"."""
+    @property
+    def request(self) -> flowtick.v1.request_pb2.Request: ...
+    def __init__(
+        self,
+        *,
+        method: builtins.str = ...,
+        request: flowtick.v1.request_pb2.Request | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["method", b"method", "request", b"request"]) -> None: ...
+
+global___CheckRequest = CheckRequest
+
+@typing.final
+class CheckResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WARNINGS_FIELD_NUMBER: builtins.int
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["warnings", b"warnings"]) -> None: ...
+
+global___CheckResponse = CheckResponse
 
 @typing.final
 class WeightsPart(google.protobuf.message.Message):

@@ -55,6 +55,11 @@ class GatewayStub(object):
                 request_serializer=flowtick_dot_v1_dot_request__pb2.Request.SerializeToString,
                 response_deserializer=flowtick_dot_v1_dot_event__pb2.Event.FromString,
                 _registered_method=True)
+        self.Check = channel.unary_unary(
+                '/flowtick.v1.Gateway/Check',
+                request_serializer=flowtick_dot_v1_dot_gateway__pb2.CheckRequest.SerializeToString,
+                response_deserializer=flowtick_dot_v1_dot_gateway__pb2.CheckResponse.FromString,
+                _registered_method=True)
         self.GetCapabilities = channel.unary_unary(
                 '/flowtick.v1.Gateway/GetCapabilities',
                 request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
@@ -118,6 +123,13 @@ class GatewayServicer(object):
 
     def Encode(self, request, context):
         """Makes the prompts' embeddings.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Check(self, request, context):
+        """Admits a request and runs nothing: fails as the request would before any stage works.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -194,6 +206,11 @@ def add_GatewayServicer_to_server(servicer, server):
                     servicer.Encode,
                     request_deserializer=flowtick_dot_v1_dot_request__pb2.Request.FromString,
                     response_serializer=flowtick_dot_v1_dot_event__pb2.Event.SerializeToString,
+            ),
+            'Check': grpc.unary_unary_rpc_method_handler(
+                    servicer.Check,
+                    request_deserializer=flowtick_dot_v1_dot_gateway__pb2.CheckRequest.FromString,
+                    response_serializer=flowtick_dot_v1_dot_gateway__pb2.CheckResponse.SerializeToString,
             ),
             'GetCapabilities': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCapabilities,
@@ -319,6 +336,33 @@ class Gateway(object):
             '/flowtick.v1.Gateway/Encode',
             flowtick_dot_v1_dot_request__pb2.Request.SerializeToString,
             flowtick_dot_v1_dot_event__pb2.Event.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Check(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/flowtick.v1.Gateway/Check',
+            flowtick_dot_v1_dot_gateway__pb2.CheckRequest.SerializeToString,
+            flowtick_dot_v1_dot_gateway__pb2.CheckResponse.FromString,
             options,
             channel_credentials,
             insecure,

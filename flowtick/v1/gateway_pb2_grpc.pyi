@@ -45,6 +45,12 @@ class GatewayStub:
     ]
     """Makes the prompts' embeddings."""
 
+    Check: grpc.UnaryUnaryMultiCallable[
+        flowtick.v1.gateway_pb2.CheckRequest,
+        flowtick.v1.gateway_pb2.CheckResponse,
+    ]
+    """Admits a request and runs nothing: fails as the request would before any stage works."""
+
     GetCapabilities: grpc.UnaryUnaryMultiCallable[
         google.protobuf.empty_pb2.Empty,
         flowtick.v1.status_pb2.Capabilities,
@@ -114,6 +120,12 @@ class GatewayAsyncStub:
         flowtick.v1.event_pb2.Event,
     ]
     """Makes the prompts' embeddings."""
+
+    Check: grpc.aio.UnaryUnaryMultiCallable[
+        flowtick.v1.gateway_pb2.CheckRequest,
+        flowtick.v1.gateway_pb2.CheckResponse,
+    ]
+    """Admits a request and runs nothing: fails as the request would before any stage works."""
 
     GetCapabilities: grpc.aio.UnaryUnaryMultiCallable[
         google.protobuf.empty_pb2.Empty,
@@ -190,6 +202,14 @@ class GatewayServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[flowtick.v1.event_pb2.Event], collections.abc.AsyncIterator[flowtick.v1.event_pb2.Event]]:
         """Makes the prompts' embeddings."""
+
+    @abc.abstractmethod
+    def Check(
+        self,
+        request: flowtick.v1.gateway_pb2.CheckRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[flowtick.v1.gateway_pb2.CheckResponse, collections.abc.Awaitable[flowtick.v1.gateway_pb2.CheckResponse]]:
+        """Admits a request and runs nothing: fails as the request would before any stage works."""
 
     @abc.abstractmethod
     def GetCapabilities(

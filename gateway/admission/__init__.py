@@ -24,7 +24,8 @@ def admit(
 ) -> Admitted:
     """Check a request against the stages that it will meet, and fill in its defaults."""
     fields.check_known(request)
-    if thinker is None or method == "encode":
+    # The thinker sees no images: a pipeline that does writes about them itself.
+    if thinker is None or method == "encode" or (request.image and "think" in pipeline.parameters):
         return _admit(method, request, pipeline, limits)
     if method == "generate" and request.modalities == ["text"]:
         answer = _admit(method, request, thinker, limits)

@@ -123,9 +123,10 @@ def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Lim
     choices = {"sde_type": SDE_TYPES, "output_type": ("png", "pil", "np", *latent), "outputs": OUTPUTS}
     for field, value in request.ListFields():
         name = field.name
-        if name in ranges and not (least := ranges[name][0]) <= value <= (most := ranges[name][1]):
+        if name in ranges and not ranges[name][0] <= value <= ranges[name][1]:
+            least, most, flag = ranges[name]
             span = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:.10g}"
-            remedy = f"; the server's {ranges[name][2]} sets the limit" if value > most and ranges[name][2] else ""
+            remedy = f"; the server's {flag} sets the limit" if value > most and flag else ""
             raise invalid(name, f"must be {span}, not {value}{remedy}")
         for item in ([value] if isinstance(value, str) else value) if name in choices else ():
             if item not in choices[name]:

@@ -18,6 +18,9 @@ from denoise_svc.lora import Lora
 from denoise_svc.pipelines.qwen_image.kernels import Kernels
 from denoise_svc.pipelines.qwen_image.layers import Layers
 
+# Floats in a cache line.
+_ALIGNMENT = 16
+
 
 class Prompt(NamedTuple):
     """What a guidance branch keeps from step to step."""
@@ -135,10 +138,11 @@ class Transformer:
 
     def _attend_each(self, joint: Tensor, images: list[int], texts: list[int], image_only: bool) -> list[Tensor]:
         image_rows, text_rows = [], []
-        sequences = joint.permute(1, 2, 0, 3)[:, None].split([a + b for a, b in zip(images, texts, strict=True)], 3)
-        for (query, key, value), image, text in zip(
-            sequences, images, texts, strict=True
-        ):  # [1, heads, tokens, head_dim]
+        sequences = joint.split([image + text for image, text in zip(images, texts, strict=True)])
+        for sequence, image, text in zip(sequences, images, texts, strict=True):
+            if joint.stride(0) % _ALIGNMENT:
+                sequence = sequence.clone()  # a CPU's matrix products sum in an order that depends on the address
+            query, key, value = sequence.permute(1, 2, 0, 3)[:, None]  # [1, heads, tokens, head_dim]
             mixed = F.scaled_dot_product_attention(query[:, :, text:] if image_only else query, key, value)
             mixed = mixed[0].transpose(0, 1)
             image_rows.append(mixed[-image:])

@@ -1,0 +1,69 @@
+"""Services started one by one, as an operator would, with no launcher to restart them."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import flowtick
+
+ROOT = Path(__file__).parents[2]
+FAULTY = "--pipeline=tests.support.faulty:Faulty"
+
+
+class Service:
+    def __init__(self, command, environment=None):
+        self.log_file = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        environment = os.environ | (environment or {})
+        self.process = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=self.log_file, text=True
+        )
+        self._address = None
+
+    @property
+    def address(self):
+        """Waits until it is ready."""
+        if self._address is None:
+            line = self.process.stdout.readline()
+            assert line.startswith("ready on "), line + self.log
+            self._address = line.split()[-1]
+        return self._address
+
+    @property
+    def log(self):
+        return Path(self.log_file.name).read_text()
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()
+
+
+class Services(contextlib.ExitStack):
+    def run(self, *command, environment=None):
+        service = Service([str(word) for word in command], environment)
+        self.callback(service.stop)
+        return service
+
+    def start(self, module, *flags, environment=None):
+        parent = f"--parent={os.getpid()}"
+        return self.run(sys.executable, "-m", module, "--port=0", parent, *flags, environment=environment)
+
+    def encoder(self, *flags):
+        return self.start("encoder_svc", "--device=cpu", "--threads=1", *flags)
+
+    def denoiser(self, *flags):
+        return self.start("denoise_svc", "--device=cpu", "--threads=1", FAULTY, *flags)
+
+    def stages(self, *flags):
+        return self.encoder(*flags), self.denoiser(*flags)
+
+    def gateway(self, stages, *flags):
+        encoder, *denoisers = stages
+        targets = [f"--encoder={encoder.address}", *(f"--denoiser={denoiser.address}" for denoiser in denoisers)]
+        return self.start("gateway", *targets, *flags)
+
+    def client(self, service, **options):
+        return self.enter_context(flowtick.Client(service.address, **options))

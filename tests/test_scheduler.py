@@ -1,0 +1,88 @@
+"""The scheduler's promises, over seeded random histories."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from denoise_svc.scheduler import Demand, Scheduler
+
+DEMANDS = st.lists(st.builds(Demand, st.integers(0, 9), st.integers(1, 150)), min_size=1, max_size=12)
+
+
+def seated(budget, count):
+    scheduler = Scheduler(budget, 10**6)
+    for key in range(count):
+        scheduler.add(key, 1)
+    assert scheduler.admit() == list(range(count))
+    return scheduler
+
+
+@given(st.integers(1, 400), DEMANDS)
+def test_a_tick_is_full_and_within_its_budget_unless_one_sample_is_larger(budget, demands):
+    scheduler = seated(budget, len(demands))
+    for _ in range(4):
+        shares = scheduler.share(dict(enumerate(demands)))
+        used = sum(demands[key].tokens * count for key, count in shares.items())
+        assert used <= budget or sum(shares.values()) == 1
+        assert all(0 < count <= demands[key].samples for key, count in shares.items())
+        unmet = [demand for key, demand in enumerate(demands) if shares.get(key, 0) < demand.samples]
+        assert all(used and used + demand.tokens > budget for demand in unmet)
+
+
+@given(st.integers(1, 400), DEMANDS)
+def test_no_request_starves_however_many_newcomers_arrive(budget, demands):
+    scheduler, served = seated(budget, len(demands)), set()
+    for tick in range(2 * len(demands)):
+        scheduler.add(newcomer := f"new {tick}", 1)
+        scheduler.admit()
+        served |= scheduler.share({**dict(enumerate(demands)), newcomer: Demand(budget, 1)}).keys()
+        scheduler.remove(newcomer)
+    assert served >= {key for key, demand in enumerate(demands) if demand.samples}
+
+
+@given(st.integers(1, 400), st.integers(1, 40), st.integers(0, 5))
+def test_a_short_request_steps_within_two_ticks(budget, groups, head_start):
+    scheduler, demands = seated(budget, groups), dict.fromkeys(range(groups), Demand(8, 100))
+    for _ in range(head_start):
+        scheduler.share(demands)
+    scheduler.add("short", 1)
+    scheduler.admit()
+    demands["short"] = Demand(1, 20)
+    assert "short" in scheduler.share(demands) or "short" in scheduler.share(demands)
+
+
+@given(st.lists(st.tuples(st.integers(0, 700), st.booleans()), max_size=60))
+def test_memory_is_never_overspent_and_everyone_is_admitted_in_the_end(history):
+    scheduler, sizes, live, admitted = Scheduler(1, 800), {}, [], []
+    for key, (size, finish) in [*enumerate(history), *[(None, (0, True))] * (len(history) + 1)]:
+        if key is not None:
+            scheduler.add(key, sizes.setdefault(key, size))
+        if finish and live:
+            scheduler.remove(live.pop(0))
+        for newcomer in scheduler.admit():
+            passed = [waiting for waiting in scheduler.waiting if waiting < newcomer]
+            assert not passed or sizes[newcomer] * 4 <= sizes[passed[0]]
+            live.append(newcomer)
+            admitted.append(newcomer)
+        assert sum(sizes[key] for key in live) <= 800
+    assert sorted(admitted) == sorted(sizes) and not scheduler
+
+
+def test_equal_groups_get_equal_shares():
+    scheduler, totals = seated(1000, 3), [0, 0, 0]
+    for _ in range(30):
+        for key, count in scheduler.share(dict.fromkeys(range(3), Demand(64, 100))).items():
+            totals[key] += count
+    assert max(totals) - min(totals) <= 30 and min(totals) >= 90
+
+
+def test_the_budget_shrinks_for_lack_of_memory_and_then_recovers():
+    scheduler = seated(1000, 1)
+    scheduler.shrink(400)
+    shares = [scheduler.share({0: Demand(64, 100)})[0] for _ in range(200)]
+    assert shares[0] == 2 and shares == sorted(shares) and shares[-1] == 10
+
+
+def test_a_request_that_could_never_fit_is_not_queued():
+    with pytest.raises(ValueError, match="never"):
+        Scheduler(1, 800).add("huge", 701)
