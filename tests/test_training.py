@@ -1,0 +1,207 @@
+"""The trainer kit against the service, with stock diffusers and peft as the trainer."""
+
+import copy
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from PIL import Image
+
+import flowtick
+from examples import train_flow_grpo
+from flowtick import training
+from tests.support.checks import refused
+from tools import reference, shapes
+
+LONG = "please draw a picture of a large yellow triangle near the top edge, on a dark background, high quality"
+QUICK = {"seed": 0, "num_inference_steps": 4, "num_outputs_per_prompt": 2}
+GUIDED = QUICK | {"negative_prompt": ""}
+# No two agree on prompt length, schedule, window, guidance or SDE type.
+MIXED = [
+    GUIDED | {"prompt": "a red circle", "sde_window_size": 2, "sde_window_range": (0, 3)},
+    GUIDED | {"prompt": LONG, "num_inference_steps": 6, "sde_steps": [0, 2, 5], "true_cfg_scale": 2.5},
+    QUICK | {"prompt": "a blue square on the left", "sde_type": "cps", "num_outputs_per_prompt": 1},
+    QUICK
+    | {"prompt": "white", "negative_prompt": LONG, "cfg_normalize": False, "sigmas": [0.9, 0.7, 0.4, 0.2]}
+    | {"sde_type": "dance_sde", "noise_level": 0.3, "include_logprob_normalizer": False, "sde_steps": [1]},
+    GUIDED | {"prompt": "a ball", "true_cfg_scale": 1.0, "share_initial_noise": True, "sde_steps": [1, 2]},
+]
+
+
+@pytest.fixture(scope="module")
+def model(stock_demo):
+    return stock_demo.transformer
+
+
+@pytest.fixture(scope="module")
+def rollouts(client):
+    return [client.rollout(**request) for request in MIXED]
+
+
+@pytest.fixture(scope="module")
+def batch(rollouts):
+    return training.collate(rollouts)
+
+
+def test_a_padded_batch_of_mixed_steps_and_settings_has_a_ratio_of_one(model, batch):
+    assert not batch.prompts()[1].all() and not batch.prompts(negative=True)[1].all()
+    with torch.no_grad():
+        ratio = (training.log_prob(model, batch) - batch.log_probs).exp()
+    assert ratio.shape == (len(batch),) and (ratio - 1).abs().max() < 1e-5
+
+
+def test_rows_are_the_rollouts_own_in_order(rollouts, batch):
+    rows = (
+        (result, output, at, step)
+        for result in rollouts
+        for output in range(len(result.seeds))
+        for at, step in enumerate(result.sde_steps)
+    )
+    pictures = [(result, output) for result in rollouts for output in range(len(result.seeds))]
+    for row, (result, output, at, step) in zip(batch.split(1), rows, strict=True):
+        gaps = result.all_next_latents is not None
+        after = result.all_next_latents[output, at] if gaps else result.all_latents[output, at + 1]
+        np.testing.assert_array_equal(row.latents[0], result.all_latents[output, at])
+        np.testing.assert_array_equal(row.next_latents[0], after)
+        np.testing.assert_array_equal(row.prompts()[0][0], result.prompt_embeds[output])
+        assert (row.log_probs, row.timesteps) == (result.all_log_probs[output, at], result.all_timesteps[output, at])
+        assert (pictures[row.sample], row.step, row.weights_version) == ((result, output), step, result.weights_version)
+
+
+def test_prompts_are_padded_on_the_right(rollouts):
+    embeds, mask = training.collate(rollouts[:2]).prompts()
+    short, long = (result.prompt_embeds.shape[1] for result in rollouts[:2])
+    assert mask[0].tolist() == [True] * short + [False] * (long - short) and mask[-1].all()
+    np.testing.assert_array_equal(embeds[0, :short], rollouts[0].prompt_embeds[0])
+
+
+def test_shuffled_parts_keep_each_row_with_its_settings(model, batch):
+    order = torch.randperm(len(batch), generator=torch.Generator().manual_seed(0))
+    parts = batch[order].split(4)
+    assert torch.equal(torch.cat([part.sample for part in parts]), batch.sample[order])
+    assert training.drift(model, batch[order], size=4) < 1e-5
+    assert batch[batch.step == 5].step.tolist() == [5, 5] and len(batch[-1]) == 1
+
+
+def test_a_picture_that_is_not_square_has_a_ratio_of_one(client, model):
+    assert training.drift(model, client.rollout("a red circle", height=32, width=80, **GUIDED)) < 1e-5
+
+
+def test_gradients_equal_those_of_the_plain_formula(stock_demo, rollouts):
+    result, weight = rollouts[0], stock_demo.transformer.img_in.weight
+    tensors, step = result.torch(), result.sde_steps[1]
+    x, after = tensors["all_latents"][:, 1], tensors["all_latents"][:, 2]
+    positive, negative = (
+        reference.velocity(stock_demo, x, tensors["all_timesteps"][0, 1], tensors[name], 64, 64)
+        for name in ("prompt_embeds", "negative_prompt_embeds")
+    )
+    mixed = negative + 4 * (positive - negative)
+    guided = mixed * positive.norm(dim=-1, keepdim=True) / mixed.norm(dim=-1, keepdim=True)
+    mean, std = reference.sde_step(x, guided, torch.from_numpy(result.sigmas), step, "sde", 0.7)
+    (expected,) = torch.autograd.grad(torch.distributions.Normal(mean, std).log_prob(after).mean((1, 2)).sum(), weight)
+    rows = training.collate(result)
+    (found,) = torch.autograd.grad(training.log_prob(stock_demo.transformer, rows[rows.step == step]).sum(), weight)
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_the_ratio_is_one_before_each_update_and_not_after(client, model):
+    torch.manual_seed(0)
+    lora = LoraConfig(r=4, lora_alpha=12, init_lora_weights="gaussian", target_modules="all-linear")
+    policy = get_peft_model(copy.deepcopy(model), lora)
+    optimiser = torch.optim.AdamW([weight for weight in policy.parameters() if weight.requires_grad], 1e-3)
+    try:
+        for seed in range(3):
+            version = client.load_adapter("policy", get_peft_model_state_dict(policy), alpha=12)
+            rows = training.collate(client.rollout(**one | {"seed": seed}, adapter="policy") for one in MIXED[:2])
+            assert training.drift(policy, rows) < 1e-5 and (rows.weights_version == version).all()
+            optimiser.zero_grad()
+            training.log_prob(policy, rows).sum().backward()
+            optimiser.step()
+            assert training.drift(policy, rows) > 1e-4
+    finally:
+        client.unload_adapter("policy")
+
+
+def test_drift_flags_a_dropped_mask(model, rollouts):
+    class Unmasked(torch.nn.Sequential):
+        def forward(self, encoder_hidden_states_mask, **inputs):
+            return self[0](**inputs)
+
+    assert training.drift(Unmasked(model), rollouts[:2]) > 1e-3
+    assert training.drift(Unmasked(model), rollouts[0]) < 1e-5  # which has no padding
+
+
+def test_drift_flags_a_dropped_cfg_rescale(model, rollouts):
+    def unscaled(model, batch):
+        settings = tuple(dataclasses.replace(one, cfg_normalize=False) for one in batch.settings)
+        return training.velocity(model, dataclasses.replace(batch, settings=settings))
+
+    assert training.drift(model, rollouts[0], unscaled) > 1e-3
+
+
+def test_a_bf16_model_gives_fp32_log_probs_and_a_small_drift(model, batch):
+    rounded = copy.deepcopy(model).to(torch.bfloat16)
+    assert training.log_prob(rounded, batch[:2]).dtype == torch.float32
+    assert 1e-5 < training.drift(rounded, batch[:4]) < 2e-2
+
+
+def test_drift_reports_nan_as_infinite(batch):
+    assert training.drift(None, batch, lambda _, rows: rows.latents * math.nan) == math.inf
+
+
+def test_a_rollout_with_only_the_needed_outputs_is_enough(client, model):
+    outputs = ["all_latents", "all_log_probs", "prompt_embeds", "negative_prompt_embeds"]
+    results = [client.rollout("a red circle", outputs=outputs, **settings) for settings in (QUICK, GUIDED)]
+    assert training.drift(model, results) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("changes", "field", "match"),
+    [
+        ({"height": 32, "width": 128}, "rollouts", "number 1 is 128×32, and number 0 is 64×64"),
+        ({"logprobs": False}, "logprobs", "rollout 1"),
+        ({"outputs": ["all_latents", "all_log_probs", "prompt_embeds"]}, "outputs", "out negative_prompt_embeds;"),
+        ({"outputs": ["all_latents"], "sde_steps": [0, 2]}, "outputs", "all_log_probs, prompt_embeds, all_next"),
+    ],
+)
+def test_collate_names_the_rollout_that_cannot_join(client, rollouts, changes, field, match):
+    other = client.rollout("a red circle", **GUIDED, **changes)
+    with refused(field, match):
+        training.collate([rollouts[0], other])
+
+
+def test_collate_refuses_what_is_not_a_rollout_of_the_same_model(client, rollouts):
+    embeds = {"prompt_embeds": rollouts[0].prompt_embeds[..., :8]}
+    for given, match in (
+        ([], "is empty"),
+        (client.generate("a red circle", **QUICK), "not a rollout"),
+        (list(enumerate(rollouts)), "without the indices"),
+        ([rollouts[0], flowtick.Error("the queue is full")], r"number 1 failed \(the queue is full"),
+        ([rollouts[0], dataclasses.replace(rollouts[0], tensors=rollouts[0].tensors | embeds)], "differ in width"),
+    ):
+        with refused("rollouts", match):
+            training.collate(given)
+
+
+def test_misuse_of_a_batch_is_refused_by_name(model, rollouts, batch):
+    for wrong in (rollouts[0], batch[:0]):
+        with refused("batch", "collate"):
+            training.log_prob(model, wrong)
+    with refused("velocity", "shape of batch.latents"):
+        training.log_prob(model, batch, lambda _, rows: rows.latents[:, :1])
+    with refused("size"):
+        batch.split(0)
+
+
+def test_the_example_raises_its_reward_on_held_out_seeds_and_keeps_the_pictures_right(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(train_flow_grpo, "HELD_OUT", held_out := train_flow_grpo.HELD_OUT[:8])
+    train_flow_grpo.train(client, 6, tmp_path)
+    before, after = (np.asarray(Image.open(tmp_path / f"{name}.png")) for name in ("before", "after"))
+    assert after.mean() > before.mean() + 1
+    for (_, prompt), picture in zip(held_out, np.hsplit(after, 8), strict=True):
+        assert all(str(word) in prompt for word in shapes.judge(picture))
+    assert (tmp_path / "reward.png").exists() and (tmp_path / "lora/adapter_model.safetensors").exists()
+    assert train_flow_grpo.ADAPTER not in client.status().adapters
