@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from flowtick.batch.results import load
     from flowtick.client.aio import AsyncClient
     from flowtick.client.blocking import Client
     from flowtick.client.events import Event
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from flowtick.errors import Error
     from flowtick.launcher.stack import Stack, serve
 
-__all__ = ["AsyncClient", "Client", "Error", "Event", "Result", "Stack", "serve"]
+__all__ = ["AsyncClient", "Client", "Error", "Event", "Result", "Stack", "load", "serve"]
 
 # Each name is imported when first used, so that `flowtick --help` and the services load only what they need.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Event": "client.events",
     "Result": "client.result",
     "Stack": "launcher.stack",
+    "load": "batch.results",
     "serve": "launcher.stack",
 }
 

@@ -24,6 +24,12 @@ ROLLOUT_ONLY = (
 SDE_TYPES = ("sde", "cps", "dance_sde")
 # The names that `outputs` may hold.
 OUTPUTS = ("all_latents", "all_next_latents", "all_log_probs", "all_timesteps", *EMBEDDINGS, "pixels", "latents")
+_BLANK = pb.Request()
+
+
+def is_list(name: str) -> bool:
+    # The descriptor's word for this differs between protobuf releases.
+    return hasattr(getattr(_BLANK, name), "extend")
 
 
 def given(request: pb.Request) -> list[str]:

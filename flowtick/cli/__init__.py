@@ -1,14 +1,17 @@
-"""The `flowtick` command. Each subcommand is a module with `add_flags` and `run`."""
+"""The `flowtick` command. Each subcommand is a module with `add_flags` and `run`.
+
+They import NumPy and the client only when they run, which keeps `--help` quick.
+"""
 
 import argparse
 import importlib.metadata
 import sys
 
-from flowtick.cli import generate, serve, status
+from flowtick.cli import generate, rollout, serve, status
 from flowtick.cli.terminal import say
 from flowtick.errors import Error
 
-COMMANDS = {"serve": serve, "generate": generate, "status": status}
+COMMANDS = {"serve": serve, "generate": generate, "rollout": rollout, "status": status}
 
 
 def main() -> None:

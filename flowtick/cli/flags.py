@@ -7,19 +7,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 
 import flowtick
 from flowtick import options
 from flowtick import v1 as pb
 from flowtick.cli.terminal import say
-from flowtick.client.request import is_list
 from flowtick.errors import invalid
-from flowtick.parameters import FIELDS, TENSORS
+from flowtick.parameters import FIELDS, TENSORS, is_list
 
 # The flags of `flowtick serve` that shape a stack which a command starts for itself.
-_STACK = {
+_STACK: dict[type[options.Options], tuple[str, ...]] = {
     options.ModelOptions: ("model", "pipeline", "device", "dtype", "threads", "deterministic"),
     options.StackOptions: ("denoisers", "thinker", "encoder_device"),
     options.DenoiserOptions: ("vae_tile_above", "offload_modulation", "eager"),
@@ -53,7 +51,9 @@ def parameters(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if name in FIELDS and value is not None}
 
 
-def _array(path: str) -> np.ndarray:
+def _array(path: str) -> Any:
+    import numpy as np
+
     try:
         return np.load(path, allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:

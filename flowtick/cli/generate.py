@@ -1,16 +1,13 @@
-"""Make images, or text, from a prompt."""
+"""Make images, or text, from a prompt or a file of them."""
 
 import argparse
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from tqdm import tqdm
-
+from flowtick.cli import batch
 from flowtick.cli import flags as shared
 from flowtick.cli.terminal import inert, say
-from flowtick.client import calls, request
 from flowtick.errors import invalid
 from flowtick.parameters import PROMPTS, ROLLOUT_ONLY
 
@@ -21,12 +18,19 @@ if TYPE_CHECKING:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help='for the demo model, such as "a red circle"')
     text = "the PNG file (default: out.png); several outputs are numbered, and tensors go beside it as .npy files"
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE.png", help=text)
+    parser.add_argument("-o", "--output", type=Path, metavar="PATH", help=f"{text}. With --prompts, a folder")
+    batch.add_flags(parser)
     shared.add_connection(parser)
     shared.add_parameters(parser, without=ROLLOUT_ONLY)
 
 
 def run(flags: dict[str, Any]) -> None:
+    from flowtick.client import request
+
+    if flags["prompts"] is not None:
+        batch.run("generate", flags)
+        return
+    batch.refuse_flags(flags)
     parameters, output = shared.parameters(flags), flags["output"] or Path("out.png")
     # All that can be checked is, before a stack is started.
     if parameters.keys().isdisjoint(PROMPTS):
@@ -52,6 +56,10 @@ def run(flags: dict[str, Any]) -> None:
 
 
 def _follow(client: "Client", parameters: dict[str, Any]) -> "Result":
+    from tqdm import tqdm
+
+    from flowtick.client import calls
+
     with client.stream(**parameters) as events, tqdm(desc="queued", unit="step", leave=False) as bar:
         for event in events:
             if event.result:
@@ -64,6 +72,8 @@ def _follow(client: "Client", parameters: dict[str, Any]) -> "Result":
 
 
 def _save(result: "Result", output: Path) -> None:
+    import numpy as np
+
     if result.text is not None:
         print(inert(result.text))
     if result.finish_reason == "length":

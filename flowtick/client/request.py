@@ -15,10 +15,9 @@ from PIL import Image
 from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.errors import invalid, quote
-from flowtick.parameters import FIELDS, TENSORS
+from flowtick.parameters import FIELDS, TENSORS, is_list
 
 _BITS = {FieldDescriptor.TYPE_INT32: 32, FieldDescriptor.TYPE_INT64: 64}
-_BLANK = pb.Request()
 
 
 def build(parameters: Mapping[str, Any]) -> pb.Request:
@@ -43,11 +42,6 @@ def build(parameters: Mapping[str, Any]) -> pb.Request:
         else:
             setattr(request, name, _scalar(name, value))
     return request
-
-
-def is_list(name: str) -> bool:
-    # The descriptor's word for this differs between protobuf releases.
-    return hasattr(getattr(_BLANK, name), "extend")
 
 
 def _plain(value: Any) -> Any:

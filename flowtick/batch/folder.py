@@ -1,0 +1,142 @@
+"""A batch's folder: whose it is, which rows it holds, and how a file gets into it whole."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from flowtick import png
+from flowtick.batch import results
+from flowtick.batch.plan import Plan, digest
+from flowtick.client.result import Result
+from flowtick.errors import Error, invalid, quote
+
+SETTINGS, MANIFEST = "batch.json", "manifest.jsonl"
+_LOCK, _DRAFT = ".flowtick.lock", ".flowtick.draft"
+_RESERVED = re.compile(r"manifest\.jsonl|index(-\d+)?\.html|\d{6,}(\.safetensors|-\d+\.png)")
+_ELSEWHERE = "give another folder with -o"
+
+
+def result_name(index: int) -> str:
+    return f"{index:06d}.safetensors"
+
+
+def picture_names(index: int, count: int) -> list[str]:
+    return [f"{index:06d}-{output}.png" for output in range(count)]
+
+
+class Folder:
+    """Entering it takes the lock, and refuses all that can be refused before a model is loaded."""
+
+    def __init__(self, path: Path, plan: Plan) -> None:
+        self.path, self._plan = path, plan
+        self._lock = FileLock(path / _LOCK, timeout=0)
+        self._stored: dict[str, Any] = {}
+        self.settings: dict[str, Any] = {}
+        # A digest of the settings. Each result holds it, which ties the file to this batch.
+        self.id = ""
+
+    def __enter__(self) -> Self:
+        self._created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise invalid("output", f"another run is using {self.path}; wait for it, or {_ELSEWHERE}") from None
+        try:
+            self._stored = self._read_settings()
+            seed = self._stored.get("seed", secrets.randbits(32)) if self._plan.seed is None else self._plan.seed
+            self._agree({"format": results.FORMAT, **self._plan.settings(), "seed": seed})
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / _DRAFT).unlink(missing_ok=True)
+            (self.path / _LOCK).unlink(missing_ok=True)
+            for folder in self._created:  # still empty only if no work began
+                folder.rmdir()
+        self._lock.release()
+
+    def claim(self, model: str, served: dict[str, Any]) -> None:
+        """Tie the folder to what the server runs. The model's name is only a label: a checkpoint may move."""
+        self._agree(served)
+        self.id = digest(self.settings)
+        self.settings["model"] = self._stored.get("model", model)
+        if not self._stored:
+            self.write(SETTINGS, [json.dumps(self.settings, indent=1, sort_keys=True).encode(), b"\n"])
+
+    def has(self, index: int) -> bool:
+        """Whether a row's files are all there. One that is this batch's but cut short counts as missing."""
+        self._check_own(name := result_name(index))
+        try:
+            with results.opened(self.path / name) as (record, _):
+                if record["index"] != index:
+                    return False
+                return all((self.path / picture).exists() for picture in picture_names(index, record["pictures"]))
+        except Error:
+            return False
+
+    def save(self, index: int, result: Result) -> None:
+        """The result goes last, so a row that has one has its pictures."""
+        for name, file in zip(picture_names(index, len(result.png)), result.png, strict=True):
+            self.write(name, [file])
+        origin = {"batch": self.id, "index": index, "prompt": self._plan.rows[index].parameters.get("prompt")}
+        self.write(result_name(index), [results.encode(result, origin)])
+
+    def write(self, name: str, parts: Iterable[bytes]) -> None:
+        self._check_own(name)
+        with (self.path / _DRAFT).open("wb") as draft:
+            draft.writelines(parts)
+            draft.flush()
+            os.fsync(draft.fileno())
+        (self.path / _DRAFT).replace(self.path / name)
+
+    def _check_own(self, name: str) -> None:
+        """Each kind of file shows near its start that flowtick wrote it."""
+        marks = {".png": f"tEXt{png.KEYWORD}", ".jsonl": '{"index": '}
+        try:
+            with (self.path / name).open("rb") as file:
+                start = file.read(256)
+        except FileNotFoundError:
+            return
+        if start and marks.get(Path(name).suffix, self.id).encode() not in start:
+            raise invalid("output", f"{self.path / name} is not this batch's file; move it away, and run again")
+
+    def _read_settings(self) -> dict[str, Any]:
+        """Empty for a folder that holds no batch."""
+        if not (file := self.path / SETTINGS).exists():
+            if taken := sorted(filter(_RESERVED.fullmatch, os.listdir(self.path))):
+                raise invalid("output", f"{self.path} holds {taken[0]}, which this batch did not write; {_ELSEWHERE}")
+            return {}
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            if (stored := json.loads(file.read_bytes()))["format"] > results.FORMAT:
+                raise invalid("output", f"{self.path} has the newer format {stored['format']}; upgrade flowtick")
+            if isinstance(stored["parameters"], dict) and isinstance(stored["seed"], int):
+                return stored
+        raise invalid("output", f"{file} is damaged, or is not flowtick's; {_ELSEWHERE}")
+
+    def _agree(self, settings: dict[str, Any]) -> None:
+        self.settings |= settings
+        if not self._stored:
+            return
+        then, now = self._stored | self._stored["parameters"], settings | settings.get("parameters", {})
+        names = {*now, *(self._stored["parameters"] if "parameters" in settings else ())} - {"parameters"}
+        changes = [
+            "the prompts or their columns differ"
+            if name == "rows"
+            else f"{name} was {quote(then.get(name))} and is now {quote(now.get(name))}".replace(" None", " unset")
+            for name in sorted(names)
+            if then.get(name) != now.get(name)
+        ]
+        if changes:
+            remedy = f"use the same ones, or {_ELSEWHERE}"
+            raise invalid("output", f"{self.path} was made with other settings ({'; '.join(changes)}); {remedy}")

@@ -1,0 +1,69 @@
+"""The manifest and the contact sheet. Both are made from the results on disk, one row at a time."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jinja2
+
+from flowtick.batch import results
+from flowtick.batch.folder import MANIFEST, Folder, picture_names, result_name
+from flowtick.batch.reader.rows import Row
+
+SHEET = "index.html"
+_ROWS_PER_PAGE = 200
+_FROM_RESULT = ("seeds", "sde_steps", "text", "warnings", "parameters")
+_OWN_KEYS = ("index", "prompt", "file", "images", *_FROM_RESULT, "error", "columns")
+
+
+def write(folder: Folder, rows: list[Row], missing: Mapping[int, str]) -> None:
+    """`missing` says why each row that has no result has none."""
+
+    def groups(indices: range) -> Iterator[dict[str, Any]]:
+        return (_group(folder, index, rows[index], missing.get(index)) for index in indices)
+
+    folder.write(MANIFEST, map(_manifest_line, groups(range(len(rows)))))
+    spans = [range(len(rows))[start : start + _ROWS_PER_PAGE] for start in range(0, len(rows), _ROWS_PER_PAGE)]
+    pages = {f"index-{number}.html" if number > 1 else SHEET: span for number, span in enumerate(spans, 1)}
+    loader = jinja2.PackageLoader("flowtick.batch", ".")
+    template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("sheet.html")
+    batch = {"id": folder.id, "settings": folder.settings, "pages": pages, "missing": len(missing), "plain": _plain}
+    for name, span in pages.items():
+        folder.write(name, map(_utf8, template.generate(page=name, groups=groups(span), **batch)))
+
+
+def _group(folder: Folder, index: int, row: Row, error: str | None) -> dict[str, Any]:
+    group = {"index": index, "prompt": row.parameters.get("prompt"), "row": row}
+    if error is not None:
+        return group | {"file": None, "images": [], "error": error}
+    with results.opened(folder.path / result_name(index)) as (record, file):
+        group |= {"file": result_name(index), "images": picture_names(index, record["pictures"])}
+        if "all_log_probs" in file.keys():  # noqa: SIM118 (it is not a dict)
+            group["log_probs"] = file.get_tensor("all_log_probs").tolist()
+        return group | {name: record[name] for name in _FROM_RESULT}
+
+
+def _manifest_line(group: dict[str, Any]) -> bytes:
+    line, metadata = {key: group[key] for key in _OWN_KEYS if key in group}, group["row"].metadata
+    if clashing := {name: value for name, value in metadata.items() if name in _OWN_KEYS}:
+        line["columns"] = clashing
+    line |= {name: value for name, value in metadata.items() if name not in clashing}
+    # Some readers, str.splitlines() among them, end a line at these three.
+    breaks = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+    return _utf8(json.dumps(line, ensure_ascii=False).translate(breaks) + "\n")
+
+
+def _plain(value: Any) -> str:
+    """A row's value, short enough for the sheet."""
+    text = value if isinstance(value, str) and value.strip() else json.dumps(value, ensure_ascii=False, default=_brief)
+    return text if len(text) <= 200 else text[:199] + "…"
+
+
+def _brief(value: Any) -> str:
+    """A file's name or a tensor's shape; neither depends on where the command ran."""
+    return getattr(value, "name", None) or str(getattr(value, "shape", "…"))
+
+
+def _utf8(text: str) -> bytes:
+    # A lone surrogate in a JSON column goes back to the escape that it came as.
+    return text.encode(errors="backslashreplace")

@@ -1,0 +1,115 @@
+"""What a file's columns mean: the prompt, a row's own parameters, or metadata."""
+
+import base64
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flowtick.batch.reader import cells
+from flowtick.client import request
+from flowtick.errors import Error, quote
+from flowtick.parameters import FIELDS
+
+
+@dataclass(frozen=True)
+class Record:
+    """A row as its format gives it."""
+
+    place: str  # such as "line 7"
+    values: dict[str, Any]
+    # A table's cells are all text, so it cannot tell an empty string from no value.
+    from_table: bool = False
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    parameters: dict[str, Any]
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+class Misread(Exception):
+    """Why a file cannot be read, and where; the place is empty if the whole file is at fault."""
+
+    def __init__(self, place: str, problem: str) -> None:
+        super().__init__(f"{place}: {problem}" if place else problem)
+        self.place = place
+
+
+def fold(name: str) -> str:
+    """`Negative Prompt`, `negative-prompt` and `negativePrompt` are one name."""
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+_PARAMETERS = {fold(name): name for name in FIELDS if name not in ("prompt", "progress", "preview_every")}
+
+
+class Columns:
+    def __init__(self, chosen: str | None, metadata: Sequence[str], folder: Path) -> None:
+        """`chosen` holds the prompts, `metadata` are never parameters, and paths in cells start from `folder`."""
+        self.chosen, self._metadata, self._folder = chosen, {fold(name) for name in metadata}, folder
+        self.notes: list[str] = []
+        self._applied: dict[str, None] = {}
+        self._carried: dict[str, None] = {}
+
+    def prompts(self, names: Iterable[str]) -> list[str]:
+        """Those of `names` that may be the prompts' column."""
+        wanted = fold(self.chosen or "prompt")
+        found = [name for name in names if fold(name) == wanted]
+        return [self.chosen] if self.chosen and self.chosen in found else found
+
+    def missing(self, place: str, names: Iterable[str], otherwise: str = "") -> Misread:
+        problem = f"has no {quote(self.chosen or 'prompt')} column among {quote(list(names))}"
+        return Misread(place, f"{problem}; name the one that holds the prompts with --column{otherwise}")
+
+    def row(self, record: Record) -> Row:
+        if not (found := self.prompts(record.values)):
+            raise self.missing(record.place, record.values)
+        if len(found) > 1:
+            raise Misread(record.place, f"has both {quote(found[0])} and {quote(found[1])}; choose with --column")
+        row, sources = Row(record.place, {}), dict[str, str]()
+        for column, value in record.values.items():
+            name = "prompt" if column == found[0] else self._parameter(column)
+            if name is None:
+                row.metadata[column], self._carried[column] = _as_json(value), None
+            elif sources.setdefault(name, column) != column:
+                raise Misread(record.place, f"{quote(sources[name])} and {quote(column)} both set {name}; keep one")
+            else:
+                self._set(row, name, value, record.from_table)
+        if "prompt" not in row.parameters:
+            raise Misread(record.place, "the prompt is empty; fill it in, or remove the row")
+        return row
+
+    def summary(self) -> list[str]:
+        """Which columns did what, so that a misspelt parameter is seen."""
+        applied = [name for name in self._applied if name != "prompt"]
+        uses = {"columns that set parameters": applied, "columns that only pass into the manifest": self._carried}
+        return self.notes + [f"{use}: {', '.join(names)}" for use, names in uses.items() if names]
+
+    def _parameter(self, column: str) -> str | None:
+        return None if (folded := fold(column)) in self._metadata else _PARAMETERS.get(folded)
+
+    def _set(self, row: Row, name: str, value: Any, from_table: bool) -> None:
+        self._applied[name] = None
+        try:
+            if (value := cells.parse(name, value, from_table, self._folder)) is not None:
+                request.build({name: value})
+                row.parameters[name] = value
+        except Error as error:
+            raise Misread(row.place, str(error)) from None
+
+
+def _as_json(value: Any) -> Any:
+    """Parquet has types that JSON lacks, and pandas writes NaN for a missing value."""
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value if value is None or isinstance(value, str | int | float) else str(value)

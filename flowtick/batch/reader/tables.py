@@ -1,0 +1,97 @@
+"""CSV and TSV. The header is the first line that names the prompts' column, and shows the delimiter."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from flowtick.batch.reader.rows import Columns, Misread, Record
+from flowtick.errors import quote
+
+_DELIMITERS = ",;\t|"
+# Lines of titles and notes that may stand above the header.
+_PREAMBLE = 50
+_LONGEST_CELL = 2**31 - 1
+_QUOTING = 'put the whole cell in quotes, and write each " inside it as ""'
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    # Whether a space follows each delimiter, as in a table that was typed.
+    spaced: bool
+    names: list[str]
+
+
+def find_header(text: str, usual: str, columns: Columns) -> Header | None:
+    """`usual` is the delimiter of a table whose single column shows none."""
+    csv.field_size_limit(_LONGEST_CELL)
+    for number, line in enumerate(text.split("\n", _PREAMBLE)[:_PREAMBLE], 1):
+        for delimiter in usual + _DELIMITERS:
+            if columns.prompts(names := _names(line, delimiter)):
+                return Header(number, delimiter, f"{delimiter} " in line, names)
+    return None
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def records(text: str, usual: str, columns: Columns) -> Iterator[Record]:
+    if not (header := find_header(text, usual, columns)):
+        if first := re.search(r"\S.*", text):
+            widest = max((_names(first[0], delimiter) for delimiter in usual + _DELIMITERS), key=len)
+            line = text.count("\n", 0, first.start()) + 1
+            raise columns.missing(f"line {line}", widest, ", or add a header")
+        return
+    names = header.names
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise Misread(f"line {header.line}", f"has two columns named {quote(twice[0])}; rename one")
+    *above, _, body = (text + "\n").split("\n", header.line)
+    if any(line.strip(_DELIMITERS + ' "') for line in above):
+        columns.notes.append(f"the header is on line {header.line}; what stands above it is skipped")
+    for place, cells in _split(body, header):
+        shown = [cell.strip() for cell in cells]
+        if not any(shown) or shown[: len(names)] == names:  # a header repeats where files were joined
+            continue
+        if len(cells) < len(names) or any(shown[len(names) :]):
+            raise Misread(place, f"has {len(cells)} cell(s), but the header has {len(names)}; {_remedy(cells, header)}")
+        pairs = enumerate(zip(names, cells, strict=False), 1)
+        yield Record(place, {name or f"column {n}": cell for n, (name, cell) in pairs if name or cell}, True)
+
+
+def _remedy(cells: list[str], header: Header) -> str:
+    if len(cells) < len(header.names):
+        return f"give every cell, with {header.delimiter!r} between them, or remove the line"
+    whole = ", or give --format tsv to take whole lines" if len(header.names) == 1 and header.delimiter == "," else ""
+    return f"put quotes around a cell that holds {header.delimiter!r}{whole}"
+
+
+def _split(body: str, header: Header) -> list[tuple[str, list[str]]]:
+    try:
+        return list(_cells(body, header))
+    except Misread:
+        # Many TSV files have no quoting at all, and a prompt in one may start with a quotation.
+        if header.delimiter != "\t" or re.search(r'(?m)(^|\t)"([^"\t]|"")*"(\t|$)', body):
+            raise
+        return list(_cells(body, header, quoting=csv.QUOTE_NONE))
+
+
+def _cells(body: str, header: Header, **dialect: Any) -> Iterator[tuple[str, list[str]]]:
+    delimiter, done = header.delimiter, 0
+    reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=header.spaced, strict=True, **dialect)
+    try:
+        for cells in reader:
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise csv.Error("it runs over other rows")
+            yield f"line {header.line + done + 1}", cells
+            done = reader.line_num
+    except csv.Error as error:
+        place = f"line {header.line + done + 1}"
+        raise Misread(place, f"a quote does not close at the end of its cell ({error}); {_QUOTING}") from None
