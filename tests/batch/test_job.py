@@ -1,0 +1,147 @@
+"""A batch's promises about seeds, bad rows and its folder, in this process."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import flowtick
+from flowtick.batch import listing
+from flowtick.batch.folder import Folder
+from flowtick.batch.job import Job
+from flowtick.batch.plan import Plan
+from flowtick.batch.reader.rows import Row
+from tests.support.checks import refused
+
+SMALL = {"height": 16, "width": 16, "num_inference_steps": 2}
+SERVED = {"fingerprint": "abc", "dtype": "float32", "weights_version": 0}
+
+
+def plan(*rows, method="rollout", seed=0, **flags):
+    rows = [Row(f"line {n}", {"prompt": "a red circle", **row}) for n, row in enumerate(rows or [{}, {}], 1)]
+    return Plan(method, rows, SMALL | flags, seed)
+
+
+def run(client, path, plan):
+    """The rows that were made."""
+    with Folder(path, plan) as folder:
+        return sorted(index for index, _ in Job(plan, folder, client).run())
+
+
+def contents(path):
+    return {file.name: file.read_bytes() for file in path.iterdir()}
+
+
+def test_no_two_outputs_share_a_seed_within_a_batch_or_across_neighbouring_batches(client, tmp_path):
+    for seed in (0, 1):
+        run(client, tmp_path / str(seed), plan({}, {}, {}, seed=seed, num_outputs_per_prompt=3))
+    seeds = [seed for file in sorted(tmp_path.glob("*/*.safetensors")) for seed in flowtick.load(file).seeds]
+    assert len(set(seeds)) == 18 and (seeds[0], seeds[9]) == (0, 1)
+
+
+def test_a_column_wins_over_a_flag(client, tmp_path):
+    run(client, tmp_path, plan({"width": 32, "seed": 5}, {}, {"seeds": [3, 4]}, seed=None, seeds=[1, 2]))
+    first, second, third = map(flowtick.load, sorted(tmp_path.glob("*.safetensors")))
+    assert (first.pixels.shape, first.seeds[0]) == ((2, 16, 32, 3), 5)
+    assert (second.pixels.shape, second.seeds, third.seeds) == ((2, 16, 16, 3), [1, 2], [3, 4])
+
+
+def test_every_bad_row_is_listed_and_nothing_is_made(client, tmp_path):
+    bad = {"width": 1000}, {"sde_window_size": 2}, {"adapter": "absent"}, {"seed": -1}, {"output_type": "np"}
+    with refused("prompts"):
+        run(client, tmp_path / "new/out", plan({}, *bad))
+    assert not any(tmp_path.iterdir())
+    with pytest.raises(flowtick.Error) as caught:
+        plan({}, *bad, {"prompt": "x" * 2**21}).check(client)
+    fields = ["width", "sde_window_range", "adapter", "seed", "output_type", "prompt"]
+    assert re.findall(r"line (\d): (\w+):", str(caught.value)) == [(str(n), name) for n, name in enumerate(fields, 2)]
+
+
+def test_a_bad_flag_is_reported_once(client):
+    with refused("width", "^line 1, with the flags given: width: 1000 .*1008$"):
+        plan(width=1000).check(client)
+
+
+CHANGES = {
+    "the prompts or their columns differ": (plan({}, {"prompt": "a blue square"}), {}),
+    "prompts was 2 and is now 3": (plan({}, {}, {}), {}),
+    "noise_level was unset and is now 0.5": (plan(noise_level=0.5), {}),
+    "width was 16 and is now unset": (plan(width=None), {}),
+    "seed was 0 and is now 1": (plan(seed=1), {}),
+    "method was 'rollout' and is now 'generate'": (plan(method="generate"), {}),
+    "fingerprint was 'abc' and is now 'def'": (plan(), {"fingerprint": "def"}),
+    "dtype was 'float32' and is now 'bfloat16'": (plan(), {"dtype": "bfloat16"}),
+    "weights_version was 0 and is now 1": (plan(), {"weights_version": 1}),
+}
+
+
+@pytest.mark.parametrize("message", CHANGES)
+def test_a_folder_made_with_other_settings_is_refused_untouched(tmp_path, message):
+    with Folder(tmp_path, plan()) as folder:
+        folder.claim("demo", SERVED)
+    before, (other, served) = contents(tmp_path), CHANGES[message]
+    with refused("output", message), Folder(tmp_path, other) as folder:
+        folder.claim("demo", SERVED | served)
+    assert contents(tmp_path) == before
+
+
+def test_a_second_run_makes_only_what_is_missing_or_cut_short(client, tmp_path):
+    assert run(client, tmp_path, plan({}, {}, {}, {}, seed=None, timeout=60.0)) == [0, 1, 2, 3]
+    before = contents(tmp_path)
+    for name in ("000000.safetensors", "000002-0.png", "manifest.jsonl"):
+        (tmp_path / name).unlink()
+    (tmp_path / "000003.safetensors").write_bytes(before["000003.safetensors"][:-1])
+    assert run(client, tmp_path, plan({}, {}, {}, {}, seed=None)) == [0, 2, 3]
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["000001.safetensors", "000001-0.png", "manifest.jsonl", "index.html", "batch.json"])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_file_that_is_not_the_batchs_own_is_never_overwritten(client, tmp_path, name, resumed):
+    if resumed:
+        run(client, tmp_path, plan())
+        (tmp_path / "000001.safetensors").unlink()
+    (tmp_path / name).write_text("mine")
+    with refused("output", name):
+        run(client, tmp_path, plan())
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_write_that_fails_leaves_the_earlier_file(client, tmp_path):
+    def parts():
+        yield b"half"
+        raise OSError("No space left on device")
+
+    run(client, tmp_path, plan())
+    before = contents(tmp_path)
+    with pytest.raises(OSError, match="No space"), Folder(tmp_path, plan()) as folder:
+        folder.write("manifest.jsonl", parts())
+    assert contents(tmp_path) == before
+
+
+def test_results_of_other_weights_are_not_mixed_in(client, tmp_path):
+    with Folder(tmp_path, plan()) as folder:
+        job = Job(plan(), folder, client)
+        folder.settings["weights_version"] -= 1
+        with pytest.raises(flowtick.Error, match="weights went from version"):
+            list(job.run())
+    assert not list(tmp_path.glob("0*"))
+
+
+def test_a_batch_without_pictures_has_a_sheet_of_its_numbers(client, tmp_path):
+    run(client, tmp_path, plan({}, outputs=["all_log_probs"], num_inference_steps=7))
+    log_probs = flowtick.load(tmp_path / "000000.safetensors").all_log_probs[0]
+    page = (tmp_path / "index.html").read_text()
+    assert "<img" not in page and all(f"{value:.4f}" in page for value in log_probs)
+
+
+def test_a_long_sheet_is_split_into_pages_that_hold_every_prompt(tmp_path):
+    many = plan(*({"prompt": f"prompt-{n}."} for n in range(450)))
+    with Folder(tmp_path, many) as folder:
+        folder.claim("demo", SERVED)
+        listing.write(folder, many.rows, dict.fromkeys(range(450), "not made yet"))
+    links = re.findall(r'href="(index.*?)"', (tmp_path / "index.html").read_text())
+    pages = [Path(tmp_path, name).read_text() for name in dict.fromkeys(["index.html", *links])]
+    assert len(pages) == 3 and re.findall(r"prompt-(\d+)\.", "".join(pages)) == [str(n) for n in range(450)]
+    assert json.loads((tmp_path / "manifest.jsonl").read_text().splitlines()[-1])["file"] is None
