@@ -68,11 +68,11 @@ class Plan:
             except Error as error:
                 if error.code not in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND) or not row.place:
                     raise
-                if error.field in self.flags and error.field not in row.parameters and not longest:
+                if index == 0 and error.field not in row.parameters:  # most likely every row would say the same
                     raise Error(f"{row.place}, with the flags given: {error}", error.code, error.field) from None
                 refused[str(error)].append(row.place)
                 if sum(map(len, refused.values())) == _MOST_BAD_ROWS:
-                    refused["there may be more"].append("further on")
+                    refused["not checked"].append("the rest")
                     break
         if refused:
             lines = "".join(f"\n  {'; '.join(places)}: {problem}" for problem, places in refused.items())

@@ -5,6 +5,7 @@ They import NumPy and the client only when they run, which keeps `--help` quick.
 
 import argparse
 import importlib.metadata
+import os
 import sys
 
 from flowtick.cli import generate, rollout, serve, status
@@ -23,6 +24,8 @@ def main() -> None:
     for name, module in COMMANDS.items():
         # No abbreviations: a later flag would make one that works today ambiguous.
         module.add_flags(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
+    # Otherwise gRPC may log a GOAWAY when a command stops its own stack.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     flags = vars(parser.parse_args())
     try:
         COMMANDS[flags.pop("command")].run(flags)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import signal
 import sys
 import time
 from pathlib import Path
@@ -52,6 +53,9 @@ def run(method: str, flags: dict[str, Any]) -> None:
     if flags["concurrency"] is not None and flags["concurrency"] < 1:
         raise invalid("concurrency", f"must be at least 1, not {flags['concurrency']}")
     plan = _plan(method, flags)
+    # A scheduler's SIGTERM, like Ctrl-C, should leave a manifest of what was made.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         with Folder(output, plan) as folder, shared.connect(flags) as client:
             _follow(job := Job(plan, folder, client), plan, flags["concurrency"], output)
@@ -108,8 +112,9 @@ def _follow(job: "Job", plan: "Plan", concurrency: int | None, output: Path) -> 
                         bar.write(inert(message), sys.stderr)
                 bar.set_postfix_str(f"{outputs / (time.monotonic() - began):.3g} outputs/s", refresh=False)
                 bar.update()
-    except (KeyboardInterrupt, Error):
-        say(f"stopped with {total - len(job.missing)} of {total} prompts saved in {output}")
+    except (KeyboardInterrupt, Error) as cause:
+        remedy = "" if isinstance(cause, Error) else "; run the same command to go on"
+        say(f"stopped with {total - len(job.missing)} of {total} prompts saved in {output}{remedy}")
         raise
     if made := total - before - len(job.missing):
         seconds = time.monotonic() - began

@@ -129,6 +129,18 @@ def test_results_of_other_weights_are_not_mixed_in(client, tmp_path):
     assert not list(tmp_path.glob("0*"))
 
 
+def test_a_server_that_goes_away_stops_the_run_and_keeps_what_was_made(running, bare_stages, tmp_path):
+    gateway, rows = running.gateway(bare_stages), plan({}, {}, {}, {})
+    with Folder(tmp_path, rows) as folder:
+        outcomes = Job(rows, folder, running.client(gateway)).run(concurrency=1)
+        next(outcomes)
+        gateway.stop()
+        with pytest.raises(flowtick.Error, match="no flowtick server answers"):
+            next(outcomes)
+    lines = map(json.loads, (tmp_path / "manifest.jsonl").read_text().splitlines())
+    assert [line["file"] for line in lines] == ["000000.safetensors", None, None, None]
+
+
 def test_a_batch_without_pictures_has_a_sheet_of_its_numbers(client, tmp_path):
     run(client, tmp_path, plan({}, outputs=["all_log_probs"], num_inference_steps=7))
     log_probs = flowtick.load(tmp_path / "000000.safetensors").all_log_probs[0]

@@ -51,6 +51,11 @@ def test_broadcast_bf16_embeddings_are_stored_whole_and_stay_bf16(tmp_path):
     assert_same_bits(flowtick.load(file), result)
 
 
+def test_a_result_of_text_alone_is_stored(tmp_path):
+    (file := tmp_path / "a.safetensors").write_bytes(results.encode(flowtick.Result(text="红"), {}))
+    assert flowtick.load(file).text == "红"
+
+
 def test_how_a_result_arrived_leaves_no_trace_in_its_file():
     result = flowtick.load(FIRST)
     parameters = dict(reversed(result.parameters.items())) | {"timeout": 9.5}

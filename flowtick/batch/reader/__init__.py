@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from flowtick.batch.reader import documents, tables
-from flowtick.batch.reader.rows import Columns, Misread, Record, Row
+from flowtick.batch.reader.rows import Columns, Misread, Record, Row, line_at
 from flowtick.errors import invalid, quote
 
 _SUFFIXES = {
@@ -28,7 +28,10 @@ _UNREAD = {
     (b"{\\rtf",): "is rich text; save it as plain text",
     (b"version https://git-lfs",): "is a Git LFS pointer; fetch the file with `git lfs pull`",
 }
-_JSON = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[{"])')
+# Single quotes too: what Python prints is better refused as JSON than taken for prompts.
+_OBJECT = re.compile(r"""(?m)^ *\{\s*["'][^"'\n]*["']\s*:""")
+_LIST = re.compile(r"""\s*\[\s*(["'{]|]\s*$)""")
+_BARE_NAMES = re.compile(r"\s*(\w*([,;\t|]\w+)+)\n", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
@@ -91,8 +94,8 @@ def _decode(data: bytes, encoding: str | None) -> str:
     # Files that were joined keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
     text = re.sub("(?m)^\ufeff+", "", text).removesuffix("\x1a")
     if control := _CONTROL.search(text):
-        line = text.count("\n", 0, control.start()) + 1
-        raise Misread(f"line {line}", f"holds the control character {quote(control[0])}; remove it, or {remedy}")
+        problem = f"holds the control character {quote(control[0])}; remove it, or {remedy}"
+        raise Misread(line_at(text, control.start()), problem)
     return text
 
 
@@ -103,15 +106,19 @@ def _line_feeds(text: str) -> str:
 
 def _recognise(text: str, named_text: bool, columns: Columns) -> str:
     """The format of a pipe or a .txt file. Only a pipe, and only on plain evidence, is read as other than text."""
-    if _JSON.match(text):
-        if named_text:
-            raise Misread("line 1", "looks like JSON; give --format json, or --format text if each line is a prompt")
+    otherwise = "or --format text if each line is a prompt"
+    if found := _LIST.match(text) or _OBJECT.search(text):
+        if named_text or text[: found.start()].strip():
+            raise Misread(line_at(text, found.start()), f"looks like JSON; give --format json, {otherwise}")
         return "json"
     if header := tables.find_header(text, ",", columns):
         first = not "".join(text.split("\n", header.line)[: header.line - 1]).strip()
         plain = first and len(header.names) > 1 and all(name.isidentifier() for name in header.names)
         if named_text or not (plain or columns.chosen):
-            remedy = f"give --format {'tsv' if header.delimiter == chr(9) else 'csv'}, or --format text"
-            raise Misread(f"line {header.line}", f"looks like a table's header; {remedy} if each line is a prompt")
+            kind = "tsv" if header.delimiter == "\t" else "csv"
+            raise Misread(f"line {header.line}", f"looks like a table's header; give --format {kind}, {otherwise}")
         return "csv"
+    if not named_text and (names := _BARE_NAMES.match(text)):
+        problem = f"looks like a table's header; name the prompts' column with --column, {otherwise}"
+        raise Misread(line_at(text, names.start(1)), problem)
     return "text"

@@ -39,6 +39,10 @@ class Misread(Exception):
         self.place = place
 
 
+def line_at(text: str, offset: int) -> str:
+    return "line " + str(text.count("\n", 0, offset) + 1)
+
+
 def fold(name: str) -> str:
     """`Negative Prompt`, `negative-prompt` and `negativePrompt` are one name."""
     return re.sub(r"[\s_-]", "", name).casefold()

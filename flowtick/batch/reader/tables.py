@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from flowtick.batch.reader.rows import Columns, Misread, Record
+from flowtick.batch.reader.rows import Columns, Misread, Record, line_at
 from flowtick.errors import quote
 
 _DELIMITERS = ",;\t|"
@@ -47,13 +47,15 @@ def records(text: str, usual: str, columns: Columns) -> Iterator[Record]:
     if not (header := find_header(text, usual, columns)):
         if first := re.search(r"\S.*", text):
             widest = max((_names(first[0], delimiter) for delimiter in usual + _DELIMITERS), key=len)
-            line = text.count("\n", 0, first.start()) + 1
-            raise columns.missing(f"line {line}", widest, ", or add a header")
+            raise columns.missing(line_at(text, first.start()), widest, ", or add a header")
         return
     names = header.names
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise Misread(f"line {header.line}", f"has two columns named {quote(twice[0])}; rename one")
     *above, _, body = (text + "\n").split("\n", header.line)
+    if len(names) == 1 and (below := find_header(body, usual, columns)) and len(below.names) > 1:
+        problem = f"looks like a header, and so does line {header.line}; remove the one that is not"
+        raise Misread(f"line {header.line + below.line}", problem)
     if any(line.strip(_DELIMITERS + ' "') for line in above):
         columns.notes.append(f"the header is on line {header.line}; what stands above it is skipped")
     for place, cells in _split(body, header):
