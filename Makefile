@@ -8,7 +8,7 @@ STUB_TOOLS := grpcio-tools==1.66.2 mypy-protobuf==3.6.0
 demo: .venv/installed
 	$(BIN)/python examples/demo.py out/demo
 
-test: lint pytest
+test: lint pytest test-omni
 
 lint: .venv/installed .tools/stubs/installed
 	$(BIN)/ruff check .
@@ -35,3 +35,5 @@ stubs: .tools/stubs/installed
 	$(PYTHON) -m venv .tools/stubs
 	.tools/stubs/bin/pip install -q $(STUB_TOOLS)
 	touch $@
+
+include tests/compat/omni.mk

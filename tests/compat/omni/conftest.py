@@ -1,0 +1,49 @@
+"""`make test-omni` runs these tests, in vllm-omni's venv. Any other run leaves them out."""
+
+import contextlib
+import importlib.util
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import flowtick
+
+ROOT = Path(__file__).parents[3]
+collect_ignore_glob = [] if importlib.util.find_spec("vllm_omni") else ["*"]
+
+
+@contextlib.contextmanager
+def launched(model):
+    """A stack in the main venv, not yet ready."""
+    command = [ROOT / ".venv/bin/flowtick", "serve", f"--model={model}", "--port=0", "--device=cpu", "--threads=1"]
+    with subprocess.Popen([*command, "--log-level=warning"], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def connect(process):
+    ready = process.stdout.readline()
+    assert ready.startswith("ready on "), "the stack did not start"
+    return flowtick.Client(ready.split()[-1])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stacks():
+    """Both at once and first of all, so that they warm up while vllm-omni's pipeline is imported."""
+    with launched("demo") as demo, launched(ROOT / "tests/data/sensenova/model") as sensenova:
+        yield demo, sensenova
+
+
+@pytest.fixture(scope="module")
+def client(stacks):
+    with connect(stacks[0]) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="module")
+def sensenova(stacks):
+    with connect(stacks[1]) as connected:
+        yield connected
