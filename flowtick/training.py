@@ -82,8 +82,8 @@ class Batch:
         return embeds.to(self.latents.device), mask.to(self.latents.device)
 
     def _with(self, change: Callable[[Tensor], Tensor], **others: Any) -> "Batch":
-        tensors = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return dataclasses.replace(self, **tensors | others)
+        others |= {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return dataclasses.replace(self, **others)
 
     def __repr__(self) -> str:
         return f"Batch({len(self)} rows of {self.width}×{self.height}, steps {self.step.unique().tolist()})"
@@ -111,7 +111,7 @@ def collate(rollouts: Result | Iterable[Result]) -> Batch:
 
 
 def velocity(model: Any, batch: Batch) -> Tensor:
-    """The guided velocity, [N, T, C] in fp32, of a diffusers Qwen-Image transformer, in peft, DDP or no wrapper."""
+    """The guided velocity, [N, T, C] in fp32, of a diffusers Qwen-Image transformer, plain or wrapped by peft."""
     dtype = next(model.parameters()).dtype
     grid = (1, batch.height // _PIXELS_PER_TOKEN_SIDE, batch.width // _PIXELS_PER_TOKEN_SIDE)
 
