@@ -14,10 +14,12 @@ async def main(flags: dict[str, Any]) -> None:
     server.check(serving)
     # Between prompts, its threads would spin on the cores that a denoiser needs. OpenMP reads this as torch loads.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    from encoder_svc.service import Encoder
-
     thread = ModelThread(model.tick_timeout)
-    await server.serve(await thread.call(Encoder, thread, model, options), serving)
+    with process.loading():
+        from encoder_svc.service import Encoder
+
+        encoder = await thread.call(Encoder, thread, model, options)
+    await server.serve(encoder, serving)
 
 
 if __name__ == "__main__":

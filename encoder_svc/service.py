@@ -17,9 +17,9 @@ from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
-from flowtick.errors import unavailable
+from flowtick.errors import Error, unavailable
 from flowtick.options import EncoderOptions, ModelOptions
-from flowtick.pipeline import DenoiserHalf, EncoderHalf, Job, find_half
+from flowtick.pipeline import EncoderHalf, Job, find_half
 from flowtick.service.channels import ACCEPTED
 from flowtick.service.logs import log
 from flowtick.service.model_thread import ModelThread
@@ -35,8 +35,6 @@ class Encoder:
         self._placement = Placement.choose(model)
         checkpoint = Checkpoint.find(model.model)
         kind = find_half(checkpoint, model.pipeline, "encoder_svc.pipelines")
-        if kind is not None and issubclass(kind, DenoiserHalf):
-            kind = kind.encoder
         # None for a pipeline that has no such half: the gateway then sends no work.
         self._half: EncoderHalf[Any] | None = kind and kind(checkpoint, self._placement)
         self._served = pb.Capabilities(
@@ -52,8 +50,10 @@ class Encoder:
         return self._thread.ticking()
 
     async def Encode(self, message: pb.Job, context: Any) -> None:
-        if self._half is None or self._state.asleep:
-            raise unavailable("this encoder is asleep, or its pipeline has no encoder half")
+        if self._half is None:
+            raise Error("the encoder has no half of this pipeline; give it the denoiser's --pipeline")
+        if self._state.asleep:
+            raise unavailable("this encoder is asleep")
         began = time.monotonic()
         reply = pb.Conditioning()
         warnings: list[str] = []

@@ -23,6 +23,7 @@ from flowtick.errors import Error, invalid, quote
 from flowtick.options import DenoiserOptions
 
 ENTRY_POINTS = "flowtick.pipelines"
+_DENOISERS = "denoise_svc.pipelines"
 # A checkpoint's `_class_name` or `model_type`, and the module of each stage's `pipelines` package that serves it.
 BUILT_IN = {"QwenImagePipeline": "qwen_image", "sensenova_u1": "sensenova_u1", "neo_chat": "sensenova_u1"}
 
@@ -179,16 +180,24 @@ def _move_modules(half: object, device: torch.device) -> None:
 def find_half(checkpoint: Checkpoint, pipeline: str | None, package: str) -> Any:
     """The class that serves a checkpoint in the stage whose pipelines are in `package`.
 
-    That is `Pipeline` in the built-in module, or None if the stage has no part in it; or else a user's denoiser half.
+    None if the stage has no part in it. A user's subclass of a built-in pipeline keeps that one's encoder half.
     """
     index, config = checkpoint.config("model_index.json"), checkpoint.config("config.json")
     kind = index.get("_class_name") or config.get("model_type")
     installed = importlib.metadata.entry_points(group=ENTRY_POINTS)
     if pipeline is not None or (kind in installed.names and kind not in BUILT_IN):
-        return _load(pipeline or str(kind), installed)
+        half = _load(pipeline or str(kind), installed)
+        if package == _DENOISERS:
+            return half
+        homes = [base.__module__.split(".")[2] for base in half.__mro__ if base.__module__.startswith(f"{_DENOISERS}.")]
+        return half.encoder or (_built_in(package, homes[0]) if homes else None)
     if kind is None:
         raise invalid("model", f"{checkpoint.path} holds no model_index.json or config.json; give a model's own folder")
-    module = f"{package}.{BUILT_IN.get(kind, 'diffusers_adapter' if index else 'causal_lm')}"
+    return _built_in(package, BUILT_IN.get(kind, "diffusers_adapter" if index else "causal_lm"))
+
+
+def _built_in(package: str, name: str) -> Any:
+    module = f"{package}.{name}"
     return importlib.import_module(module).Pipeline if importlib.util.find_spec(module) else None
 
 

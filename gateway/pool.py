@@ -31,17 +31,20 @@ class Lease:
     suspect: bool
     changed: Callable[[], None]
     accepted: bool = False
+    released: bool = False
 
     async def start(self, call: Any) -> None:
         self.accepted = channels.ACCEPTED[0] in list(await call.initial_metadata())
 
     def release(self) -> None:
         """The model is done with the job, though a slow caller may still be reading its result."""
+        if self.released:
+            return
+        self.released = True
         self.replica.load -= self.work
         if self.suspect:
             self.replica.has_suspect = False
             self.changed()
-        self.work, self.suspect = 0, False
 
 
 class Pool:
@@ -103,7 +106,7 @@ class Pool:
         request_id: str,
     ) -> T:
         """Run a job on the least loaded replica whose state `fits`, and again elsewhere if that one is lost."""
-        deaths, give_up = 0, None
+        deaths, give_up = 0.0, None
         while True:
             # Jobs that may have killed a replica run one to a replica, so that a second death points to one of them.
             replica = await self._choose(fits, suspect=deaths > 0)
@@ -120,11 +123,12 @@ class Pool:
                 if lost:
                     replica.lose(failure)
                 if lost and lease.accepted:
-                    deaths, give_up = deaths + 1, None
+                    # A job whose result was on its way out is less likely to be the cause.
+                    deaths, give_up = deaths + (0.5 if lease.released else 1), None
             finally:
                 replica.calls -= 1
                 lease.release()
-            if deaths == 2:
+            if deaths >= 2:
                 remedy = "see the stage's log before you send it again"
                 raise Error(f"two {self.role}s died while running this request; {remedy}", grpc.StatusCode.INTERNAL)
             now = asyncio.get_running_loop().time()

@@ -116,6 +116,7 @@ class Gateway:
             weights_version=state.weights_version,
             adapters=sorted(state.adapters),
             asleep=state.asleep,
+            weights_id=self._weights.identity(),
         )
 
     async def _serve(self, method: str, request: pb.Request, context: Any) -> None:

@@ -4,6 +4,7 @@ From the moment that it is written down, requests go only to replicas that hold 
 """
 
 import asyncio
+import hashlib
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
@@ -37,6 +38,10 @@ class Weights:
     @property
     def asleep(self) -> bool:
         return self._falling_asleep or self.state.asleep
+
+    def identity(self) -> str:
+        held = [self.state.base_id, *sorted(self.state.adapters.values())]
+        return hashlib.sha256(" ".join(held).encode()).hexdigest()[:16] if any(held) else ""
 
     def key(self, request: pb.Request) -> pb.WeightsKey:
         """The weights that a request would run on now."""

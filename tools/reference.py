@@ -4,6 +4,7 @@ Tests take it as the truth, and benchmarks as the baseline: a group is one batch
 """
 
 import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -79,9 +80,11 @@ def rollout(
     include_logprob_normalizer: bool = True,
 ) -> dict[str, Any]:
     """`before` and `after` are the states on each side of the window's steps: [B, W, T, 64]."""
+    began = time.perf_counter()
     device, steps = pipeline.transformer.device, num_inference_steps
     texts = [prompt] + ([negative_prompt] if negative_prompt is not None and true_cfg_scale > 1 else [])
     embeds = [pipeline.encode_prompt(text, device=device, max_sequence_length=1024)[0] for text in texts]
+    encoded = time.perf_counter()
     generators = [torch.Generator().manual_seed(one) for one in group_seeds(seed, num_outputs_per_prompt)]
     x = torch.cat([torch.randn(1, 1, 16, height // 8, width // 8, generator=one) for one in generators])
     x = pipeline._pack_latents(x, len(x), 16, height // 8, width // 8).to(device)
@@ -115,10 +118,12 @@ def rollout(
         for name, value in (("before", x), ("after", after), ("log_probs", log_prob.mean((1, 2)))):
             kept[name].append(value)
         x = after
+    denoised = time.perf_counter()
     return {name: torch.stack(values, 1).cpu().numpy() for name, values in kept.items()} | {
         "window": window,
         "sigmas": sigmas.numpy(),
         "timesteps": timesteps[window].numpy(),
         "embeds": [branch.float().cpu().numpy() for branch in embeds],
-        "pixels": decode(pipeline, x, height, width),
+        "pixels": np.concatenate([decode(pipeline, sample[None], height, width) for sample in x]),
+        "seconds": {"encode": encoded - began, "denoise": denoised - encoded, "decode": time.perf_counter() - denoised},
     }

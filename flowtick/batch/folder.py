@@ -125,7 +125,7 @@ class Folder:
         raise invalid("output", f"{file} is damaged, or is not flowtick's; {_ELSEWHERE}")
 
     def _agree(self, settings: dict[str, Any]) -> None:
-        self.settings |= settings
+        self.settings |= {name: value for name, value in settings.items() if value is not None}
         if not self._stored:
             return
         then, now = self._stored | self._stored["parameters"], settings | settings.get("parameters", {})

@@ -24,6 +24,7 @@ class Job:
         model, status = client.capabilities(), client.status()
         self._denoisers = max(sum(stage.role == "denoiser" and stage.healthy for stage in status.stages), 1)
         served = {name: getattr(model, name) for name in ("pipeline", "fingerprint", "dtype")}
+        served |= {"weights_id": status.weights_id or None, "thinker": model.thinker_fingerprint or None}
         folder.claim(model.model, served | {"weights_version": status.weights_version})
         # The rows that have no result, and why.
         self.missing = {index: "not made yet" for index in range(len(plan.rows)) if not folder.has(index)}

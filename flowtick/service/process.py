@@ -2,13 +2,15 @@
 
 import argparse
 import asyncio
+import contextlib
 import ctypes
+import gc
 import json
 import os
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, NoReturn
 
 from flowtick.errors import Error
@@ -67,6 +69,18 @@ def _follow(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
     leave(1)
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Hide the libraries' millions of objects from the collector: they slow the start, and would then stall ticks."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        gc.freeze()
+        gc.enable()
 
 
 def keep_freed_memory() -> None:

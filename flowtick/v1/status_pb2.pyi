@@ -68,6 +68,7 @@ class Capabilities(google.protobuf.message.Message):
     REMEDIES_FIELD_NUMBER: builtins.int
     USES_ENCODER_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
+    THINKER_FINGERPRINT_FIELD_NUMBER: builtins.int
     pipeline: builtins.str
     model: builtins.str
     """The checkpoint's name."""
@@ -88,6 +89,8 @@ class Capabilities(google.protobuf.message.Message):
     """The largest max_sequence_length."""
     uses_encoder: builtins.bool
     """Whether requests pass through an encoder."""
+    thinker_fingerprint: builtins.str
+    """A digest of the thinker's checkpoint, if the stack has one."""
     @property
     def methods(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Of "generate", "rollout", "encode", "load_adapter" and "update_weights"."""
@@ -132,9 +135,10 @@ class Capabilities(google.protobuf.message.Message):
         remedies: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         uses_encoder: builtins.bool = ...,
         limits: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        thinker_fingerprint: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "defaults", b"defaults", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "defaults", b"defaults", "description", b"description", "dtype", b"dtype", "embedding_width", b"embedding_width", "fingerprint", b"fingerprint", "latent_channels", b"latent_channels", "limits", b"limits", "max_sequence_length", b"max_sequence_length", "methods", b"methods", "modalities", b"modalities", "model", b"model", "parameters", b"parameters", "pipeline", b"pipeline", "remedies", b"remedies", "size_multiple", b"size_multiple", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids", "uses_encoder", b"uses_encoder"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "defaults", b"defaults", "description", b"description", "dtype", b"dtype", "embedding_width", b"embedding_width", "fingerprint", b"fingerprint", "latent_channels", b"latent_channels", "limits", b"limits", "max_sequence_length", b"max_sequence_length", "methods", b"methods", "modalities", b"modalities", "model", b"model", "parameters", b"parameters", "pipeline", b"pipeline", "remedies", b"remedies", "size_multiple", b"size_multiple", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids", "thinker_fingerprint", b"thinker_fingerprint", "uses_encoder", b"uses_encoder"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids"]) -> typing.Literal["supports_pre_tokenized_prompt_ids"] | None: ...
 
 global___Capabilities = Capabilities
@@ -214,12 +218,15 @@ class Status(google.protobuf.message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
     ASLEEP_FIELD_NUMBER: builtins.int
+    WEIGHTS_ID_FIELD_NUMBER: builtins.int
     active_requests: builtins.int
     """Requests that the gateway has admitted and not finished."""
     queued_requests: builtins.int
     """Those that wait for a denoiser's memory."""
     weights_version: builtins.int
     asleep: builtins.bool
+    weights_id: builtins.str
+    """Names these very weights: equal versions of two stacks have different IDs. Empty for the checkpoint's own."""
     @property
     def stages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StageStatus]: ...
     @property
@@ -233,7 +240,8 @@ class Status(google.protobuf.message.Message):
         weights_version: builtins.int = ...,
         adapters: collections.abc.Iterable[builtins.str] | None = ...,
         asleep: builtins.bool = ...,
+        weights_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "adapters", b"adapters", "asleep", b"asleep", "queued_requests", b"queued_requests", "stages", b"stages", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "adapters", b"adapters", "asleep", b"asleep", "queued_requests", b"queued_requests", "stages", b"stages", "weights_id", b"weights_id", "weights_version", b"weights_version"]) -> None: ...
 
 global___Status = Status

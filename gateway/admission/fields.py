@@ -33,6 +33,7 @@ def published(pipeline: pb.Capabilities, thinker: pb.Capabilities | None, limits
     stack.parameters[:] = [name for name in FIELDS if name in taken]
     if thinker:
         stack.modalities[:] = sorted({*pipeline.modalities, "text"})
+        stack.thinker_fingerprint = thinker.fingerprint
         stack.defaults.max_tokens = thinker.defaults.max_tokens
     stack.limits.update(dataclasses.asdict(limits))
     return stack

@@ -72,6 +72,7 @@ CHANGES = {
     "method was 'rollout' and is now 'generate'": (plan(method="generate"), {}),
     "fingerprint was 'abc' and is now 'def'": (plan(), {"fingerprint": "def"}),
     "dtype was 'float32' and is now 'bfloat16'": (plan(), {"dtype": "bfloat16"}),
+    "weights_id was unset and is now 'a'": (plan(), {"weights_id": "a"}),
     "weights_version was 0 and is now 1": (plan(), {"weights_version": 1}),
 }
 

@@ -2,10 +2,15 @@
 
 import contextlib
 import os
+import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import psutil
+import pytest
 
 import flowtick
 
@@ -67,3 +72,32 @@ class Services(contextlib.ExitStack):
 
     def client(self, service, **options):
         return self.enter_context(flowtick.Client(service.address, **options))
+
+
+def with_names(file):
+    """The environment of a process that looks names up in this JSON file."""
+    return {"PYTHONPATH": str(ROOT / "tests/support/hosts"), "TEST_HOSTS": str(file)}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def program(name):
+    """One that `make test` installs where it can. CI must have them all."""
+    found = shutil.which(name, path=os.pathsep.join([str(ROOT / ".tools/conda/bin"), os.environ["PATH"]]))
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return found
+
+
+def gone(pids):
+    def alive(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return not any(map(alive, pids))

@@ -62,7 +62,7 @@ class Transformer:
         self._frequencies = [1 / 10000 ** (torch.arange(0, size, 2) / size) for size in config["axes_dims_rope"]]
         self.image_rope = lru_cache(16)(self._image_rope)
         # The variable-length kernel needs half precision, and an Ampere card or a later one.
-        self._varlen = (
+        self.packed_attention = (
             self.placement.cuda
             and self.placement.dtype != torch.float32
             and self.head_dim % 8 == 0
@@ -82,7 +82,7 @@ class Transformer:
         table, image, text = self._pack(inputs, lora)
         joint = image.hidden.new_empty(len(image.hidden) + len(text.hidden), 3, self.heads, self.head_dim)
         bounds = np.cumsum([0, *np.add(image.lengths, text.lengths)], dtype=np.int32)
-        offsets = self.placement.upload(torch.from_numpy(bounds)) if self._varlen else None
+        offsets = self.placement.upload(torch.from_numpy(bounds)) if self.packed_attention else None
         vectors = table.unbind(1)
         for index in range(self.blocks):
             block, last = f"transformer_blocks.{index}.", index == self.blocks - 1

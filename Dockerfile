@@ -1,0 +1,18 @@
+# One image for all three services, on a CPU or a GPU: torch's wheels bring their own CUDA libraries.
+FROM python:3.11-slim
+
+# The denoiser builds its kernels at start-up, for the processor or the card that it finds.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /src
+COPY constraints.txt .
+RUN pip install --no-cache-dir -c constraints.txt torch
+COPY . .
+RUN pip install --no-cache-dir -c constraints.txt .
+
+# A new volume takes the owner of the folder that it is mounted on.
+RUN useradd --create-home --uid 10001 flowtick && install -d -o flowtick /home/flowtick/.cache /home/flowtick/state
+USER flowtick
+WORKDIR /home/flowtick
+EXPOSE 50051
+CMD ["flowtick", "serve", "--host=0.0.0.0"]

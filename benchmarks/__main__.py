@@ -1,0 +1,63 @@
+"""The CPU benchmarks: `python -m benchmarks [NAME ...]` prints the tables of docs/performance.md."""
+
+import argparse
+import contextlib
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import torch
+
+import flowtick
+from benchmarks import load, measure, rollouts, thinker
+from tools import random_model, reference
+
+
+def main(names: list[str], rounds: int, folder: Path, closing: contextlib.ExitStack) -> None:
+    peak, details = measure.matmul_peak(), []
+
+    @cache
+    def bench() -> rollouts.Bench:
+        model = random_model.write(folder / "model", layers=4, heads=4, head_dim=128)
+        stack = closing.enter_context(flowtick.serve(model, device="cpu", threads=torch.get_num_threads()))
+        return rollouts.Bench(
+            closing.enter_context(flowtick.Client(stack.address)), reference.load(model), rounds, peak
+        )
+
+    def race(name: str, make: Callable[[int], rollouts.Requests]) -> str:
+        ratio, detail = bench().race(make)
+        details.append(f"| {name} | {detail} |")
+        return ratio
+
+    workloads: dict[str, tuple[str, Callable[[], str]]] = {
+        "groups": ("Groups of 8 at 256² | 1.25×", lambda: race("groups", rollouts.groups)),
+        "shared": (
+            "The same with `share_initial_noise` | 1.6×",
+            lambda: race("shared", lambda number: rollouts.groups(number, share_initial_noise=True)),
+        ),
+        "singles": ("32 concurrent single requests, 64² to 192² | 1.7×", lambda: race("singles", rollouts.singles)),
+        "vae": ("VAE decode, `base_dim` 32 | 2.5×", lambda: rollouts.vae(folder / "vae", rounds)),
+        "thinker": ("8 concurrent texts of 64 tokens, SmolLM2-135M | 3×", lambda: thinker.race(min(rounds, 3))),
+        "idle": ("Denoiser idle under load | under 3%", lambda: load.idle(bench().client)),
+        "newcomer": ("A short request's first step | within 2 ticks", lambda: load.newcomer(bench().client)),
+        "growth": ("Ten times the requests; 1,000 in a row | linear; flat", lambda: load.growth(bench().client)),
+    }
+    if unknown := set(names) - workloads.keys():
+        raise SystemExit(f"no benchmark is named {', '.join(unknown)}; choose from {', '.join(workloads)}")
+    print(f"{measure.machine()}; matrix-multiply peak {peak / 1e9:.0f} GFLOP/s; {rounds} rounds\n")
+    print("| Name | Workload | Target | Measured |\n|---|---|---|---|")
+    for name in names or workloads:
+        heading, run = workloads[name]
+        print(f"| {name} | {heading} | {run()} |", flush=True)
+    if details:
+        print("\n| Name | Share of the peak | A request's seconds | The baseline's | Peak MiB |\n|---|---|---|---|---|")
+        print("\n".join(details))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="the first column's names (default: all)")
+    parser.add_argument("--rounds", type=int, default=5)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as opened:
+        main(**vars(parser.parse_args()), folder=Path(scratch), closing=opened)

@@ -1,0 +1,193 @@
+"""A seeded run of mixed requests on two denoisers, amid kills, freezes, cancels, stalled readers and updates.
+
+Every request that was not cancelled must return the bits of a quiet run at the version that it reports.
+"""
+
+import argparse
+import hashlib
+import itertools
+import os
+import random
+import signal
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import psutil
+
+import flowtick
+
+FAULTS = (("kill", "denoiser"), ("freeze", "denoiser"), ("kill", "encoder"), ("freeze", "encoder"))
+_CALLERS = 8
+_PATIENCE = 180
+
+
+@dataclass
+class Report:
+    counts: Counter[str] = field(default_factory=Counter)
+    # For each kind of fault to a denoiser: the seconds until a request that it held was running on the other one.
+    rerouted: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    problems: list[str] = field(default_factory=list)
+
+
+def make_request(rng: random.Random) -> dict[str, Any]:
+    request = {
+        "prompt": f"a {rng.choice(['red', 'blue', 'green'])} {rng.choice(['circle', 'square'])}"
+        + "!" * rng.randrange(9),
+        "seed": rng.randrange(2**63),
+        "height": 16 * rng.randint(1, 6),
+        "width": 16 * rng.randint(1, 6),
+        "num_inference_steps": rng.randint(6, 24),
+        "num_outputs_per_prompt": rng.randint(1, 4),
+        "negative_prompt": rng.choice([None, ""]),
+        "adapter": rng.choice([None, "policy"]),
+    }
+    if rng.random() < 0.7:
+        request |= {"sde_window_size": 2, "sde_type": rng.choice(["sde", "cps", "dance_sde"])}
+        request["share_initial_noise"] = rng.random() < 0.3
+    return request
+
+
+def push(client: flowtick.Client, kind: str, variant: int) -> int:
+    rng = np.random.default_rng(variant)
+    if kind == "base":
+        return client.update_weights({"proj_out.bias": rng.normal(0, 0.05, 64)})
+    layer = "transformer_blocks.0.img_mod.1"
+    factors = {f"{layer}.lora_A.weight": (2, 96), f"{layer}.lora_B.weight": (576, 2)}
+    return client.load_adapter("policy", {name: rng.normal(0, 0.1, shape) for name, shape in factors.items()})
+
+
+def digest(result: flowtick.Result) -> str:
+    return hashlib.sha256(b"".join(result.tensors[name].tobytes() for name in sorted(result.tensors))).hexdigest()
+
+
+def wait_for(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("the stack did not recover")
+        time.sleep(0.1)
+
+
+class Run:
+    def __init__(self, client: flowtick.Client, seed: int, requests: int, faults: int) -> None:
+        self.client, self.seed, self.requests, self.faults = client, seed, requests, faults
+        self.report = Report()
+        self.weights = {"base": 0, "adapter": 0}
+        self.versions = {max(push(client, *change) for change in self.weights.items()): dict(self.weights)}
+        self.results: list[tuple[dict[str, Any], int, str]] = []
+        self.restarts: list[float] = []
+        self.in_flight: set[int] = set()
+        self.pids: set[int] = set()
+        self.numbers, self.faults_done, self.calls_done = itertools.count(), threading.Event(), threading.Event()
+
+    def call(self) -> None:
+        """Send requests until there have been enough of them, and every fault has struck."""
+        while (number := next(self.numbers)) < self.requests or not self.faults_done.is_set():
+            rng = random.Random(f"{self.seed} {number}")
+            request, manner = make_request(rng), rng.choices(["plain", "cancelled", "stalled"], [85, 10, 5])[0]
+            if manner == "stalled":  # with a result too large for gRPC to buffer
+                request |= {"num_outputs_per_prompt": 4, "height": 128, "width": 128, "return_trajectory_latents": True}
+            self.report.counts[manner] += 1
+            self.in_flight.add(number)
+            try:
+                with self.client.stream(**request, timeout=_PATIENCE) as events:
+                    for event in events:
+                        if event.kind == "restart":
+                            self.restarts.append(time.monotonic())
+                        elif event.result:
+                            self.results.append((request, event.result.weights_version, digest(event.result)))
+                        elif manner == "cancelled" and event.step >= number % 6:
+                            break
+                        elif manner == "stalled" and event.total and event.step == event.total:
+                            time.sleep(2)
+            except flowtick.Error as error:
+                self.report.problems.append(f"request {number} failed: {error}")
+            self.in_flight.discard(number)
+
+    def update(self) -> None:
+        rng = random.Random(self.seed)
+        while not self.calls_done.wait(rng.uniform(1, 4)):
+            kind = "base" if rng.random() < 0.25 else "adapter"
+            self.weights[kind] = (self.weights[kind] + 1) % 3
+            self.versions[push(self.client, kind, self.weights[kind])] = dict(self.weights)
+            self.report.counts[f"{kind} updates"] += 1
+
+    def stages(self) -> list[Any]:
+        self.pids |= {child.pid for child in psutil.Process().children(recursive=True)}
+        return list(self.client.status().stages)
+
+    def injure(self) -> None:
+        try:
+            for how, role in itertools.islice(itertools.cycle(FAULTS), self.faults):
+                time.sleep(1)
+                self.strike(how, role)
+        finally:
+            self.faults_done.set()
+
+    def strike(self, how: str, role: str) -> None:
+        victim = max((stage for stage in self.stages() if stage.role == role), key=lambda stage: stage.active_requests)
+        began = time.monotonic()
+        os.kill(victim.pid, signal.SIGKILL if how == "kill" else signal.SIGSTOP)
+        self.report.counts[f"{role} {how}s"] += 1
+        struck = set(self.in_flight)
+        if how == "freeze":
+            time.sleep(12)
+            os.kill(victim.pid, signal.SIGCONT)
+        # A request that meets two deaths is failed by design, so these finish before the next fault.
+        wait_for(lambda: struck.isdisjoint(self.in_flight) and all(stage.healthy for stage in self.stages()))
+        if role == "denoiser" and (later := [moment - began for moment in self.restarts if moment > began]):
+            self.report.rerouted[how].append(min(later))
+
+    def compare(self) -> None:
+        """Run every request again, on a quiet stack, with the weights of the version that it reported."""
+        by_weights = defaultdict(list)
+        for request, version, bits in self.results:
+            by_weights[tuple(self.versions[version].items())].append((request, bits))
+        for weights, done in by_weights.items():
+            for change in weights:
+                push(self.client, *change)
+            for request, bits in done:
+                self.report.counts["compared"] += 1
+                if digest(self.client.stream(**request).result()) != bits:
+                    self.report.problems.append(f"other bits than a quiet run's: {request}")
+
+
+def run(requests: int, faults: int, seed: int) -> Report:
+    bystanders = {child.pid for child in psutil.Process().children(recursive=True)}
+    with (
+        flowtick.serve(device="cpu", denoisers=2, threads=1, log_level="error") as stack,
+        flowtick.Client(stack.address) as client,
+        ThreadPoolExecutor(_CALLERS + 2) as threads,
+    ):
+        this = Run(client, seed, requests, faults)
+        updating = threads.submit(this.update)
+        try:
+            for task in [threads.submit(this.injure), *(threads.submit(this.call) for _ in range(_CALLERS))]:
+                task.result()
+        finally:
+            this.calls_done.set()
+        updating.result()
+        wait_for(lambda: not client.status().active_requests and not any(s.active_requests for s in this.stages()))
+        this.report.counts["restarted"] = len(this.restarts)
+        this.compare()
+    this.report.problems += [f"process {pid} was left" for pid in this.pids - bystanders if psutil.pid_exists(pid)]
+    return this.report
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=500, help="at least this many")
+    parser.add_argument("--faults", type=int, default=12)
+    parser.add_argument("--seed", type=int, default=0)
+    outcome = run(**vars(parser.parse_args()))
+    print(", ".join(f"{count} {name}" for name, count in sorted(outcome.counts.items())))
+    for kind, seconds in outcome.rerouted.items():
+        print(f"after a {kind}, requests ran elsewhere in", ", ".join(f"{one:.2f} s" for one in seconds))
+    print("\n".join(outcome.problems) or "every result equals the quiet run's; nothing is left")
+    raise SystemExit(bool(outcome.problems))

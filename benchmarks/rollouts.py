@@ -1,0 +1,117 @@
+"""Rollouts through the gateway, against the plain loop over stock diffusers in this process."""
+
+import random
+import resource
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import flowtick
+from benchmarks.measure import Race, transformer_flops
+from denoise_svc.pipelines.qwen_image import kernels
+from denoise_svc.pipelines.qwen_image.vae import Vae
+from flowtick.checkpoint import Checkpoint
+from flowtick.device import Placement
+from tools import random_model, reference
+
+PROMPTS = (Path(__file__).parents[1] / "tests/data/prompts/ocr.txt").read_text(encoding="utf-8").splitlines()
+SETTINGS = {"num_inference_steps": 10, "true_cfg_scale": 4.0, "negative_prompt": "", "sde_window_size": 2}
+Requests = list[dict[str, Any]]
+
+
+def groups(number: int, **more: Any) -> Requests:
+    size = {"height": 256, "width": 256, "num_outputs_per_prompt": 8}
+    return [
+        {"prompt": PROMPTS[seed], "seed": seed, **SETTINGS, **size, **more} for seed in (2 * number, 2 * number + 1)
+    ]
+
+
+def singles(number: int) -> Requests:
+    rng, requests = random.Random(0), []
+    for seed in range(100 + 32 * number, 132 + 32 * number):
+        side = rng.randrange(64, 193, 16)
+        requests.append(
+            {"prompt": PROMPTS[seed % len(PROMPTS)], "seed": seed, **SETTINGS, "height": side, "width": side}
+        )
+    return requests
+
+
+@dataclass
+class Bench:
+    client: flowtick.Client
+    stock: Any
+    rounds: int
+    peak: float
+
+    def race(self, make: Callable[[int], Requests]) -> tuple[str, str]:
+        """The ratio, and where the time went."""
+        finished: list[list[flowtick.Result]] = []
+        plain_loop: list[dict[str, Any]] = []
+
+        def ours(number: int) -> list[flowtick.Result]:
+            # A salt of its own, so that no round finds another workload's prompts in the cache.
+            outcomes = dict(self.client.rollout_many(make(number), concurrency=32, cache_salt=str(time.time())))
+            finished.append([result for _, result in sorted(outcomes.items()) if isinstance(result, flowtick.Result)])
+            return finished[-1]
+
+        def baseline(number: int) -> list[dict[str, Any]]:
+            plain_loop.extend(results := [reference.rollout(self.stock, **request) for request in make(number)])
+            return results
+
+        race = Race.run(ours, baseline, _check, self.rounds)
+        counted = [result for results in finished[1:] for result in results]
+        stages, theirs = defaultdict(list), plain_loop[len(finished[0]) :]
+        for result in counted:
+            for stage in ("encode", "queue", "denoise", "decode"):
+                stages[stage].append(result.stage_durations[stage])
+        shares = [
+            sum(self._flops(result, shared) for result in counted) / sum(seconds) / self.peak
+            for seconds, shared in ((race.ours, True), (race.baseline, False))
+        ]
+        ours_by_stage = ", ".join(f"{stage} {statistics.median(seconds):.3f}" for stage, seconds in stages.items())
+        theirs_by_stage = ", ".join(
+            f"{stage} {statistics.median(result['seconds'][stage] for result in theirs):.3f}"
+            for stage in theirs[0]["seconds"]
+        )
+        memory = (
+            f"{counted[-1].peak_memory_mb:.0f} against {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f}"
+        )
+        return str(race), f"{shares[0]:.0%} against {shares[1]:.0%} | {ours_by_stage} | {theirs_by_stage} | {memory}"
+
+    def _flops(self, result: flowtick.Result, shared: bool) -> int:
+        outputs, _, tokens, _ = result.all_latents.shape
+        calls = outputs * (len(result.sigmas) - 1)
+        if shared and result.parameters.get("share_initial_noise"):
+            calls -= (outputs - 1) * (result.sde_steps[0] + 1)
+        branches = result.prompt_embeds, result.negative_prompt_embeds
+        return calls * sum(transformer_flops(self.stock.transformer.config, tokens, text.shape[1]) for text in branches)
+
+
+def _check(results: list[flowtick.Result], expected: list[dict[str, Any]]) -> None:
+    for ours, theirs in zip(results, expected, strict=True):
+        np.testing.assert_allclose(ours.all_latents[:, 1:], theirs["after"], atol=1e-4, rtol=0)
+        np.testing.assert_allclose(ours.all_log_probs, theirs["log_probs"], atol=1e-5, rtol=0)
+        np.testing.assert_allclose(ours.pixels.astype(int), theirs["pixels"], atol=1, rtol=0)
+
+
+@torch.no_grad()
+def vae(folder: Path, rounds: int) -> str:
+    """Eight pictures of 256². Both sides run in this process: through the gateway, no request decodes alone."""
+    checkpoint = Checkpoint("vae", random_model.write(folder, 1, 1, 8, vae_dim=32, vae_blocks=2))
+    placement, stock = Placement(torch.device("cpu"), torch.float32), reference.load(folder)
+    ours, latents = Vae(checkpoint, placement, kernels.choose(placement, eager=False), None), torch.randn(8, 256, 64)
+    race = Race.run(
+        lambda _: np.stack([ours(sample, (16, 16)) for sample in latents]),
+        # One at a time, which is faster for it than a batch.
+        lambda _: np.concatenate([reference.decode(stock, sample[None], 256, 256) for sample in latents]),
+        lambda pixels, expected: np.testing.assert_allclose(pixels.astype(int), expected, atol=1, rtol=0),
+        rounds,
+    )
+    return str(race)

@@ -1,0 +1,46 @@
+# A real model on GPUs:  docker compose -f compose.yaml -f compose.gpu.yaml up [--scale denoiser=N]
+
+x-stage: &stage
+  environment:
+    HF_TOKEN: ${HF_TOKEN:-}
+  volumes: ["cache:/home/flowtick/.cache"]
+  deploy:
+    resources:
+      reservations:
+        devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
+
+services:
+  gateway:
+    command:
+      - python
+      - -m
+      - gateway
+      - --host=0.0.0.0
+      - --port=50051
+      - --encoder=encoder:50052
+      - --denoiser=denoiser:50053
+      - --state-dir=/home/flowtick/state
+    volumes: ["state:/home/flowtick/state"]
+
+  encoder:
+    <<: *stage
+    command: [python, -m, encoder_svc, --host=0.0.0.0, --port=50052, "--model=${FLOWTICK_MODEL:-Qwen/Qwen-Image}"]
+
+  # Compose gives every replica the same devices, so each picks a card by taking a lock.
+  denoiser:
+    <<: *stage
+    command:
+      - python
+      - -m
+      - denoise_svc
+      - --host=0.0.0.0
+      - --port=50053
+      - --model=${FLOWTICK_MODEL:-Qwen/Qwen-Image}
+      - --replica-locks=/home/flowtick/.cache/flowtick-replicas
+    # On the first card, it sizes its budgets by what the encoder leaves.
+    depends_on:
+      encoder: { condition: service_healthy }
+
+volumes:
+  cache:
+  state:

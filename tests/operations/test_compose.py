@@ -1,0 +1,58 @@
+"""The compose files, resolved by Docker's own tool; their commands then run here, without containers."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import flowtick
+from denoise_svc.__main__ import claim_replica
+from tests.support import services
+from tests.support.checks import stages
+
+
+def resolve(*files, **environment):
+    flags = [f"--file={file}" for file in files]
+    command = [services.program("docker-compose"), *flags, "config", "--format=json"]
+    done = subprocess.run(command, cwd=services.ROOT, env=os.environ | environment, capture_output=True, check=True)
+    return json.loads(done.stdout)["services"]
+
+
+@pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]])
+def test_only_the_gateway_is_published_and_denoisers_can_scale(files):
+    resolved = resolve(*files)
+    published = {name: [port["host_ip"] for port in service.get("ports", [])] for name, service in resolved.items()}
+    assert published == {"gateway": ["127.0.0.1"], "encoder": [], "denoiser": []}
+    assert "container_name" not in resolved["denoiser"]
+    assert "\nUSER flowtick\n" in (services.ROOT / "Dockerfile").read_text()
+    if len(files) == 2:
+        assert resolved["denoiser"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+        assert all(service["volumes"] for service in resolved.values())
+
+
+@pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]])
+def test_the_resolved_commands_serve_an_image(running, tmp_path, files):
+    def here(words):
+        """In place of the image's Python and home folder."""
+        return [sys.executable, *(word.replace("/home/flowtick", str(tmp_path)) for word in words[1:])]
+
+    resolved = resolve(*files, FLOWTICK_TOKEN="from-compose", FLOWTICK_MODEL="demo")
+    (hosts := tmp_path / "hosts.json").write_text(json.dumps({name: ["127.0.0.1"] for name in resolved}))
+    probes = [here(service["healthcheck"]["test"][1:]) for service in resolved.values()]
+    assert subprocess.run(probes[0]).returncode == 1
+    started = {
+        name: running.run(*here(service["command"]), environment=service["environment"] | services.with_names(hosts))
+        for name, service in resolved.items()
+    }
+    assert started["gateway"].address and all(subprocess.run(probe).returncode == 0 for probe in probes)
+    with flowtick.Client(f"127.0.0.1:{resolved['gateway']['ports'][0]['target']}", token="from-compose") as client:
+        assert client.generate("a red circle", num_inference_steps=4).images and stages(client, "denoiser")[0].healthy
+    for service in started.values():
+        service.process.terminate()
+        assert service.process.wait() == 0
+
+
+def test_scaled_denoisers_take_different_cards(tmp_path):
+    assert [claim_replica(tmp_path) for _ in range(3)] == [0, 1, 2]

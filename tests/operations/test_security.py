@@ -1,0 +1,130 @@
+"""Tokens, TLS, and what can be seen from outside: logs and metrics."""
+
+import datetime
+import json
+import urllib.error
+import urllib.request
+
+import grpc
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from grpc_reflection.v1alpha import reflection_pb2
+from prometheus_client.parser import text_string_to_metric_families
+
+import flowtick
+from flowtick import v1 as pb
+from flowtick.service.probe import healthy
+from flowtick.v1 import gateway_pb2, stages_pb2
+from flowtick.v1.gateway_pb2_grpc import GatewayStub
+from tests.support import services
+from tests.support.checks import eventually, refused
+
+TOKEN = "s3cret"
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    folder, key = tmp_path_factory.mktemp("tls"), ec.generate_private_key(ec.SECP256R1())
+    name, now = x509.Name.from_rfc4514_string("CN=localhost"), datetime.datetime.now(datetime.UTC)
+    day = datetime.timedelta(days=1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    signed = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False).sign(
+        key, hashes.SHA256()
+    )
+    pem = serialization.Encoding.PEM
+    (folder / "cert.pem").write_bytes(signed.public_bytes(pem))
+    (folder / "key.pem").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    return folder / "cert.pem"
+
+
+def named(service):
+    return service.address.replace("127.0.0.1", "localhost")
+
+
+@pytest.fixture(scope="module")
+def guarded(certificate):
+    """All three services, each behind the token and TLS."""
+    flags = f"--token={TOKEN}", f"--tls-cert={certificate}", f"--tls-key={certificate.with_name('key.pem')}"
+    with services.Services() as running:
+        encoder, denoiser = running.stages(*flags)
+        targets = f"--encoder={named(encoder)}", f"--denoiser={named(denoiser)}", f"--stage-ca={certificate}"
+        yield {"Encoder": encoder, "Denoiser": denoiser, "Gateway": running.start("gateway", *targets, *flags)}
+
+
+def test_every_call_but_health_needs_the_token(guarded, certificate):
+    credentials = grpc.ssl_channel_credentials(certificate.read_bytes())
+    declared = {**gateway_pb2.DESCRIPTOR.services_by_name, **stages_pb2.DESCRIPTOR.services_by_name}
+    for name, service in guarded.items():
+        assert healthy(named(service), str(certificate))
+        with grpc.secure_channel(named(service), credentials) as channel:
+            for method in [
+                *declared[name].methods,
+                *reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"].methods,
+            ]:
+                for metadata in ([], [("authorization", f"Bearer {TOKEN}x")], [("authorization", TOKEN)]):
+                    call = channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
+                    with pytest.raises(grpc.RpcError) as caught:
+                        list(call(iter([b""]), metadata=metadata))
+                    assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED, method.name
+
+
+def test_the_client_sends_the_token_over_tls(guarded, certificate, monkeypatch):
+    address = named(guarded["Gateway"])
+    with flowtick.Client(address, tls=certificate) as client, refused("token", code=grpc.StatusCode.UNAUTHENTICATED):
+        client.generate("a")
+    for tls in (False, True):  # no TLS, and the system's authorities
+        with flowtick.Client(address, TOKEN, tls) as client, refused(None, "TLS", grpc.StatusCode.UNAVAILABLE):
+            client.status()
+    with flowtick.Client(address, token=TOKEN, tls=certificate) as client:
+        assert client.generate("a", num_inference_steps=2).images
+    monkeypatch.setenv("FLOWTICK_TOKEN", TOKEN)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{services.free_port()}")
+    with flowtick.Client(address, tls=certificate) as client:
+        assert client.capabilities().methods
+
+
+def test_binding_beyond_loopback_without_a_token_earns_a_warning(running, bare_stages):
+    cases = (([], False), (["--host=0.0.0.0"], True), (["--host=0.0.0.0", "--token=x"], False))
+    for flags, warned in cases:
+        gateway = running.gateway(bare_stages, *flags)
+        assert gateway.address.startswith("0.0.0.0" if flags else "127.0.0.1")
+        assert ("set --token" in gateway.log) == warned
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_one_request_id_runs_through_all_logs_and_prompts_stay_out_unless_asked_for(running, bare_stages, asked):
+    gateway = running.gateway(bare_stages, *["--log-prompts"] * asked)
+    prompt, request_id = 'confidential"}\n{"event": "forged', f"trace-{asked}"
+    with grpc.insecure_channel(gateway.address) as channel:
+        call = GatewayStub(channel).Generate(
+            pb.Request(prompt=prompt, num_inference_steps=1), metadata=[("x-request-id", request_id)]
+        )
+        assert list(call)[-1].result.request_id == request_id
+    for service in (*bare_stages, gateway):
+        eventually(lambda service=service: request_id in service.log)
+        assert ("confidential" in service.log) == (asked and service is gateway)
+    lines = [json.loads(line) for line in gateway.log.splitlines()]
+    assert [line.get("prompt") for line in lines if line.get("request_id") == request_id] == [prompt if asked else None]
+
+
+def test_prometheus_reads_the_whole_stack_behind_the_token(running, bare_stages):
+    port = services.free_port()
+    client = running.client(running.gateway(bare_stages, f"--metrics-port={port}", f"--token={TOKEN}"), token=TOKEN)
+    for _ in range(2):
+        client.generate("metrics", num_inference_steps=2)
+    client.status()
+    direct, url = urllib.request.build_opener(urllib.request.ProxyHandler({})), f"http://127.0.0.1:{port}/metrics"
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        direct.open(url)
+    page = direct.open(urllib.request.Request(url, headers={"Authorization": f"Bearer {TOKEN}"})).read().decode()
+    samples = {
+        sample.name: sample.value for family in text_string_to_metric_families(page) for sample in family.samples
+    }
+    assert samples["flowtick_requests_total"] == samples["flowtick_stage_seconds_count"] == 2
+    assert samples["flowtick_queued_requests"] == samples["flowtick_retries_total"] == 0
+    for name in ("ticks", "tick_seconds", "tokens", "offered_tokens", "cache_hits"):
+        assert samples[f"flowtick_replica_{name}_total"] > 0

@@ -1,0 +1,201 @@
+"""What the GPU path is made of. All that can run on a CPU does; the rest is marked `gpu`: `make test-gpu`."""
+
+import copy
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.attention.varlen
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounter
+
+import flowtick
+from benchmarks import full_size
+from denoise_svc.pipelines.qwen_image import Pipeline, kernels
+from denoise_svc.pipelines.qwen_image.layers import Layers
+from denoise_svc.pipelines.qwen_image.modulation import Modulation
+from denoise_svc.pipelines.qwen_image.transformer import Input, Transformer
+from flowtick import v1 as pb
+from flowtick.checkpoint import Checkpoint
+from flowtick.device import Placement
+from flowtick.options import DenoiserOptions, Limits, ModelOptions
+from flowtick.pipeline import Job
+from gateway.admission import admit
+from tests.support.checks import assert_same_bits, grey_levels_apart
+from tools import random_model, reference
+
+DEMO = Checkpoint.find("demo")
+DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def load(device="cpu", dtype=torch.float32, deterministic=False, **options):
+    return Pipeline(DEMO, Placement(torch.device(device), dtype, deterministic), DenoiserOptions(**options))
+
+
+def start(pipeline, seed, text_tokens=7, width=64, **parameters):
+    parameters = {"num_inference_steps": 6, "sde_window_size": 2, "num_outputs_per_prompt": 2, **parameters}
+    request = pb.Request(prompt="", seed=seed, width=width, **parameters)
+    request = admit("rollout", request, pipeline.capabilities, None, Limits()).job.request
+    random, size = torch.Generator().manual_seed(seed), pipeline.layers.config["joint_attention_dim"]
+    embeds = [torch.randn(1, length, size, generator=random) for length in (text_tokens, 3)]
+    return pipeline.start(
+        Job(request, "rollout", dict(zip(("prompt_embeds", "negative_prompt_embeds"), embeds, strict=True)))
+    )
+
+
+def finish(pipeline, *groups):
+    while batch := [(group, group.samples) for group in groups if group.samples]:
+        pipeline.denoise_step(batch)
+    for group in groups:
+        pipeline.decode_part(group, 1000)
+    return [flowtick.Result(pipeline.placement.download(pipeline.decode(group))) for group in groups]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_in_bfloat16_the_velocity_is_stocks_and_an_unrounded_timestep_would_show(device):
+    pipeline, stock = load(device, torch.bfloat16, eager=True), reference.load(DEMO.path, torch.bfloat16).to(device)
+    group, errors = start(pipeline, 0, num_inference_steps=10), {"rounded": [], "unrounded": []}
+    embeds, x = group.job.conditioning["prompt_embeds"].to(device, torch.bfloat16), group.latents(group.outputs[0])
+    for step in range(1, 7):
+        timestep = group.schedule.timesteps[step]
+        expected = reference.velocity(stock, x[None], timestep, embeds, 64, 64)[0]
+        for name, time in (("rounded", group.schedule.times[step]), ("unrounded", float(timestep) / 1000)):
+            (ours,) = pipeline.transformer.velocity(
+                [Input(x, group.prompts[0], pipeline.modulation.get([time], 0, None))], None
+            )
+            errors[name].append(float((ours - expected).norm() / expected.norm()))
+    print(errors)
+    assert np.mean(errors["rounded"]) < (1e-3 if device == "cpu" else 6e-3) < np.mean(errors["unrounded"])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_in_bfloat16_the_stored_states_are_the_sampled_ones_and_deterministic_mode_ignores_the_batch(device):
+    pipeline = load(device, torch.bfloat16, deterministic=True)
+    (alone,) = finish(pipeline, start(pipeline, 1, return_trajectory_latents=True))
+    others = start(pipeline, 2, 300, 160), start(pipeline, 3, 2, 16, num_inference_steps=9)
+    assert_same_bits(finish(pipeline, *others, start(pipeline, 1, return_trajectory_latents=True))[-1], alone)
+    assert {alone.all_latents.dtype, alone.all_log_probs.dtype, alone.all_timesteps.dtype} == {np.dtype("float32")}
+    states = alone.torch()["all_latents"]
+    assert not torch.equal(states, states.bfloat16().float())
+
+
+def test_packed_attention_is_given_the_right_offsets(monkeypatch):
+    """The variable-length kernel has no CPU version, so its contract is spelt out here."""
+
+    def by_contract(query, key, value, query_offsets, key_offsets, longest_query, longest_key):
+        lengths = query_offsets.diff().tolist()
+        assert query_offsets.dtype == torch.int32 and max(lengths) == longest_query == longest_key
+        sequences = zip(*(part.transpose(0, 1).split(lengths, 1) for part in (query, key, value)), strict=True)
+        return torch.cat([F.scaled_dot_product_attention(*parts) for parts in sequences], 1).transpose(0, 1)
+
+    pipeline = load()
+    expected = finish(pipeline, start(pipeline, 1), start(pipeline, 2, 30, 32))
+    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", by_contract)
+    pipeline.transformer.packed_attention = True
+    for ours, theirs in zip(finish(pipeline, start(pipeline, 1), start(pipeline, 2, 30, 32)), expected, strict=True):
+        np.testing.assert_allclose(ours.all_latents, theirs.all_latents, atol=1e-4)
+
+
+def test_a_full_size_step_reads_nothing_back_from_the_device():
+    """A tensor on the meta device has no values, so any read of one raises."""
+    pipeline, placement = load(eager=True), Placement(torch.device("meta"), torch.bfloat16)
+    layers = Layers(random_model.transformer_config(**full_size.FULL_SIZE), placement)
+    layers.fill(lambda name: torch.empty(layers.shapes[name], device="meta"))
+    pipeline.placement, pipeline.layers, pipeline.modulation = placement, layers, Modulation(layers)
+    pipeline.transformer = Transformer(layers, kernels.Kernels())
+    pipeline.transformer.packed_attention = True
+    groups = (
+        start(pipeline, 0, 100, 1024, height=1024, sde_window_range=(0, 2)),
+        start(pipeline, 1, 20, 512, height=512),
+    )
+    assert all(witness.is_meta for witness in pipeline.denoise_step([(group, 1) for group in groups]))
+    sizes = {name: np.prod(shape) for name, shape in layers.shapes.items()}
+    assert (
+        round(sum(sizes.values()) * 2e-9) == 41
+        and round(sum(n for name, n in sizes.items() if "_mod.1" not in name) * 2e-9) == 27
+    )
+
+
+def test_compiled_kernels_serve_new_mixes_of_lengths_without_compiling_again():
+    pipeline, counter = load(eager=True), CompileCounter()
+    mixes = [[(1, 7, 64)], [(2, 30, 32), (3, 4, 112)], [(4, 64, 16), (5, 9, 48), (6, 2, 256)]]
+    expected = [finish(pipeline, *(start(pipeline, *one) for one in mix)) for mix in mixes]
+    pipeline.transformer.kernels = kernels.CompiledKernels(counter)
+    pipeline.warm_up()
+    compiled = counter.frame_count
+    for mix, results in zip(mixes, expected, strict=True):
+        for ours, theirs in zip(finish(pipeline, *(start(pipeline, *one) for one in mix)), results, strict=True):
+            assert_same_bits(ours, theirs)
+    assert counter.frame_count == compiled > 0
+
+
+def test_without_a_compiler_the_plain_kernels_give_the_same_numbers(monkeypatch):
+    native = load()
+    monkeypatch.setenv("CC", "no-such-compiler")
+    plain = load()
+    assert (native.numerics, plain.numerics) == ("native" if shutil.which("cc") else "eager", "eager")
+    (ours,), (theirs,) = (finish(pipeline, start(pipeline, 0)) for pipeline in (native, plain))
+    np.testing.assert_allclose(ours.all_latents, theirs.all_latents, atol=1e-4)
+
+
+def test_tiling_depends_on_the_size_and_the_flag_alone(stock_demo):
+    whole, tiled, stock = load(), load(vae_tile_above=320 * 320 - 1), copy.copy(stock_demo)
+    stock.vae = copy.deepcopy(stock.vae)
+    stock.vae.enable_tiling()
+    large, small = torch.randn(400, 64), torch.randn(380, 64)
+    assert grey_levels_apart(tiled.vae(large, (20, 20)), reference.decode(stock, large[None], 320, 320)[0]) <= 1
+    assert not torch.equal(tiled.vae(large, (20, 20)), whole.vae(large, (20, 20)))
+    assert torch.equal(tiled.vae(small, (20, 19)), whole.vae(small, (20, 19))) and tiled.numerics != whole.numerics
+
+
+def test_the_full_size_benchmark_runs_at_a_small_size():
+    shape = {"layers": 2, "heads": 2, "head_dim": 16, "text_width": 8}
+    (line,) = full_size.run(ModelOptions(device="cpu", dtype="bf16"), shape, ((64, 2),), rounds=1)
+    assert "× stock" in line
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_step_never_waits_for_the_gpu(offload):
+    pipeline = load("cuda:0", torch.bfloat16, offload_modulation=offload)
+    pipeline.warm_up()
+    assert pipeline.numerics == "compiled" and pipeline.transformer.packed_attention
+    assert pipeline.layers.linears["transformer_blocks.0.img_mod.1"].weight.is_cuda != offload
+    groups = start(pipeline, 1), start(pipeline, 2, 30, 112)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(6):
+            pipeline.denoise_step([(group, group.samples) for group in groups])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    on_cpu = load()
+    np.testing.assert_allclose(
+        finish(pipeline, groups[0])[0].all_latents, finish(on_cpu, start(on_cpu, 1))[0].all_latents, atol=0.25
+    )
+
+
+@pytest.mark.gpu
+def test_sleep_gives_the_memory_back_and_wake_restores_the_results():
+    before, pipeline = torch.cuda.memory_allocated(), load("cuda:0", torch.bfloat16, deterministic=True)
+    (expected,) = finish(pipeline, start(pipeline, 1))
+    awake = torch.cuda.memory_allocated()
+    pipeline.placement.move(pipeline.move, asleep=True)
+    assert awake - torch.cuda.memory_allocated() > 2_500_000 and awake > before
+    pipeline.placement.move(pipeline.move, asleep=False)
+    assert_same_bits(finish(pipeline, start(pipeline, 1))[0], expected)
+
+
+@pytest.mark.gpu
+def test_a_stack_on_the_gpu_draws_what_the_cpu_draws(client):
+    request = {"prompt": "a red circle on the left", "seed": 0, "num_inference_steps": 10, "negative_prompt": ""}
+    with flowtick.serve() as stack, flowtick.Client(stack.address) as on_gpu:
+        result = on_gpu.rollout(**request)
+        assert on_gpu.capabilities().dtype == "bfloat16" and result.torch()["prompt_embeds"].dtype == torch.bfloat16
+    assert np.abs(result.pixels.astype(int) - client.rollout(**request).pixels).mean() < 4

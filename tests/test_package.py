@@ -1,0 +1,54 @@
+"""The wheel and a git URL, each installed outside the checkout, beside this environment's dependencies."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.services import ROOT
+from tools.shapes import Scene, judge
+
+PIP = sys.executable, "-m", "pip", "--quiet"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    subprocess.run([*PIP, "wheel", "--no-deps", "-w", folder := tmp_path_factory.mktemp("wheel"), ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_holds_the_protos_the_types_and_the_data(wheel):
+    names = set(zipfile.ZipFile(wheel).namelist())
+    assert {f"flowtick/{path.relative_to(ROOT)}" for path in ROOT.glob("protos/**/*.proto")} <= names
+    assert {"flowtick/py.typed", "flowtick/v1/request_pb2.pyi", "flowtick/batch/sheet.html"} <= names
+    assert {Path(name).name for name in names} >= {"kernels.c", "system_prompt.txt", "NOTICE"}
+    assert wheel.stat().st_size < 15e6 and not any(name.startswith(("tests", "tools")) for name in names)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_draws_from_another_folder(request, source, tmp_path):
+    if source == "git" and not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv"], check=True)
+    package = request.getfixturevalue("wheel") if source == "wheel" else f"git+{ROOT.as_uri()}"
+    subprocess.run([*PIP, "--python", venv / "bin/python", "install", "--no-deps", package], check=True)
+    # A path in a .pth file is not searched for more of them, so the checkout's own stays out of sight.
+    (next(venv.glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (tmp_path / "gateway.py").write_text("raise SystemExit('the working directory hid a service')")
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    where = subprocess.check_output(
+        [venv / "bin/python", "-c", "import flowtick; print(flowtick.__file__)"],
+        cwd=tmp_path,
+        env=environment,
+        text=True,
+    )
+    assert where.startswith(str(venv))
+    command = [venv / "bin/flowtick", "generate", "a red circle", "-o", "out.png", "--seed=0"]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    assert Scene("red", "circle").accepts(judge(np.asarray(Image.open(tmp_path / "out.png"))))
