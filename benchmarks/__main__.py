@@ -58,6 +58,6 @@ def main(names: list[str], rounds: int, folder: Path, closing: contextlib.ExitSt
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="the first column's names (default: all)")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as opened:
         main(**vars(parser.parse_args()), folder=Path(scratch), closing=opened)

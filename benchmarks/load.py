@@ -49,7 +49,7 @@ def idle(client: flowtick.Client) -> str:
 
 
 def newcomer(client: flowtick.Client) -> str:
-    with _loaded(client, [request for number in range(32) for request in groups(number)], callers=64):
+    with _loaded(client, [request for number in range(64) for request in groups(number)], callers=64):
         waits = []
         for prompt in PROMPTS[:8]:
             with client.stream(prompt, **SETTINGS, height=64, width=64) as events:

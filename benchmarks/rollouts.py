@@ -27,10 +27,9 @@ Requests = list[dict[str, Any]]
 
 
 def groups(number: int, **more: Any) -> Requests:
-    size = {"height": 256, "width": 256, "num_outputs_per_prompt": 8}
-    return [
-        {"prompt": PROMPTS[seed], "seed": seed, **SETTINGS, **size, **more} for seed in (2 * number, 2 * number + 1)
-    ]
+    """Four rounds take each of the window's four places once, since sharing saves more the later it starts."""
+    size = {"height": 256, "width": 256, "num_outputs_per_prompt": 8, "sde_window_range": (number % 4, number % 4 + 2)}
+    return [{"prompt": PROMPTS[number], "seed": number, **SETTINGS, **size, **more}]
 
 
 def singles(number: int) -> Requests:

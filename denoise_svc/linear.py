@@ -36,17 +36,12 @@ class Linear(torch.nn.Module):
             self.bias = None if self.bias is None else fn(self.bias)
         return self
 
-    def forward(self, x: torch.Tensor, gelu: bool = False) -> torch.Tensor:
-        """[..., in] to [..., out], through the tanh form of GELU if asked."""
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """[..., in] to [..., out]."""
         if not self.weight.is_mkldnn:
-            weight = self.weight.to(x.device, non_blocking=True)
             bias = None if self.bias is None else self.bias.to(x.device, non_blocking=True)
-            if gelu and x.is_cuda and x.ndim == 2 and bias is not None:
-                return torch._addmm_activation(bias, x, weight.T, use_gelu=True)  # in the product's epilogue
-            y = F.linear(x, weight, bias)
-            return F.gelu(y, approximate="tanh") if gelu else y
+            return F.linear(x, self.weight.to(x.device, non_blocking=True), bias)
         if x.numel() == x.shape[-1]:
             # One row alone takes a matrix-vector kernel, which sums long rows in another order.
-            return self.forward(x.reshape(1, -1).repeat(2, 1), gelu)[0].reshape(*x.shape[:-1], -1)
-        activation: tuple[str, list[float], str] = ("gelu", [], "tanh") if gelu else ("none", [], "")
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *activation)
+            return self.forward(x.reshape(1, -1).repeat(2, 1))[0].reshape(*x.shape[:-1], -1)
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")

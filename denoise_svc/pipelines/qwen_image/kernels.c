@@ -8,6 +8,11 @@
 #define EPSILON 1e-6f
 /* Below this many numbers, waking the other threads costs more than it saves. */
 #define PARALLEL_FROM 16384
+#ifdef FP_FAST_FMAF
+#define FMA fmaf
+#else
+#define FMA(a, b, c) ((a) * (b) + (c))
+#endif
 
 static inline float fold(float *lanes) {
     for (int j = 0; j < 8; j++) lanes[j] += lanes[j + 8];
@@ -37,6 +42,22 @@ static inline float squared_distance(const float *x, float centre, int64_t n) {
     float total = fold(lanes);
     for (; i < n; i++) total += (x[i] - centre) * (x[i] - centre);
     return total;
+}
+
+/* x / (1 + e^-t), to about two units in the last place. Unlike a call to expf, this vectorises. */
+static inline float gated(float x, float t) {
+    float y = t < -87 ? 87 : t > 87 ? -87 : -t;
+    /* e^y = 2^n e^r. Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits. */
+    union { float real; uint32_t bits; } power = {FMA(y, 1.44269504f, 12582912.0f)};
+    float n = power.real - 12582912.0f, r = FMA(n, 2.12194440e-4f, FMA(n, -0.693359375f, y)), r2 = r * r;
+    float tail = FMA(r2, FMA(r2, 1.f / 720, FMA(r, 1.f / 120, 1.f / 24)), FMA(r, 1.f / 6, 1.f / 2));
+    power.bits = (power.bits + 127) << 23;
+    return x / FMA(FMA(r2, tail, 1 + r), power.real, 1);
+}
+
+void gelu(float *x, int64_t count) {
+#pragma omp parallel for simd schedule(static) if (parallel : count > PARALLEL_FROM)
+    for (int64_t i = 0; i < count; i++) x[i] = gated(x[i], x[i] * FMA(x[i] * x[i], 0.0713548163f, 1.59576912f));
 }
 
 /* `update` and `gate` may both be null. gate, shift and scale are columns of one table, of row length `stride`. */

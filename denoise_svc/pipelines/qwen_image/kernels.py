@@ -19,7 +19,16 @@ from flowtick.device import Placement
 from flowtick.service.logs import log
 
 _EPSILON = 1e-6
-_C_FLAGS = ("-O3", "-march=native", "-ffp-contract=off", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+_C_FLAGS = (
+    "-O3",
+    "-march=native",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+)
 
 
 class Kernels:
@@ -49,6 +58,12 @@ class Kernels:
         turned = torch.stack((a * cos - b * sin, a * sin + b * cos), -1).flatten(-2)
         joint.index_copy_(0, slots, torch.cat((turned.to(qkv.dtype), qkv[:, 2:]), 1))
 
+    def gelu(self, x: Tensor, lengths: list[int]) -> None:
+        """The tanh form, in place, on sequences of these lengths."""
+        # On a CPU, torch rounds a tensor's last few numbers another way: each sequence gets its own call.
+        for rows in x.split(lengths) if x.is_cpu else (x,):
+            torch.ops.aten.gelu_(rows, approximate="tanh")
+
     def normalize(self, pixels: Tensor, gain: Tensor) -> Tensor:
         """The VAE's norm: [height, width, channels] to unit length, times `gain`."""
         return (F.normalize(pixels.float(), dim=-1) * gain).to(pixels.dtype)
@@ -65,7 +80,8 @@ class NativeKernels(Kernels):
             source = Path(__file__).with_suffix(".c")
             subprocess.run([*compiler, *_C_FLAGS, source, "-o", built, "-lm"], check=True, capture_output=True)
             self._library = library = ctypes.CDLL(built)
-        for function, pointers, sizes in ((library.modulate, 7, 3), (library.place, 5, 3), (library.normalize, 3, 2)):
+        for name, pointers, sizes in (("modulate", 7, 3), ("place", 5, 3), ("gelu", 1, 1), ("normalize", 3, 2)):
+            function = getattr(library, name)
             function.argtypes, function.restype = [ctypes.c_void_p] * pointers + [ctypes.c_int64] * sizes, None
 
     def modulate(
@@ -78,6 +94,9 @@ class NativeKernels(Kernels):
 
     def place(self, qkv: Tensor, norms: Tensor, rope: Tensor, slots: Tensor, joint: Tensor) -> None:
         self._library.place(*_dense(qkv, norms, rope, slots, joint), qkv.shape[0], *qkv.shape[2:])
+
+    def gelu(self, x: Tensor, lengths: list[int]) -> None:
+        self._library.gelu(*_dense(x), x.numel())
 
     def normalize(self, pixels: Tensor, gain: Tensor) -> Tensor:
         pixels = pixels.contiguous()

@@ -83,17 +83,9 @@ class Layers:
         for name in self.parts:
             self._put(name, read, self._home(name))
 
-    def __call__(
-        self, name: str, x: torch.Tensor, lora: Lora | None, gelu_rows: list[int] | None = None
-    ) -> torch.Tensor:
-        """A linear layer. `gelu_rows`, the lengths of the sequences in x, asks for GELU after it."""
-        if lora is None or name not in lora.adapter.layers:
-            return self.linears[name](x, gelu=gelu_rows is not None)
-        y = lora.add(name, x, self.linears[name](x))
-        # On a CPU, torch's GELU rounds a tensor's last few numbers another way: each sequence gets its own call.
-        for rows in () if gelu_rows is None else (y,) if y.is_cuda else y.split(gelu_rows):
-            torch.ops.aten.gelu_(rows, approximate="tanh")
-        return y
+    def __call__(self, name: str, x: torch.Tensor, lora: Lora | None) -> torch.Tensor:
+        y = self.linears[name](x)
+        return lora.add(name, x, y) if lora and name in lora.adapter.layers else y
 
     def columns(self) -> dict[str, tuple[str, slice, int]]:
         """For each linear module of the checkpoint: our layer, its output columns there, and its input width."""

@@ -30,7 +30,7 @@ _NOT_TAKEN = {
     **dict.fromkeys(("think", "max_tokens", "temperature"), "it writes no text: start the stack with --thinker"),
 }
 # On a CPU, a pass of about this many tokens keeps its activations in cache.
-_CPU_PASS_TOKENS = 1536
+_CPU_PASS_TOKENS = 1024
 Turn = tuple[Group, Sample]
 
 

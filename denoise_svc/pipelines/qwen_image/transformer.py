@@ -100,13 +100,21 @@ class Transformer:
             for (stream, (_, _, gate, shift, scale, mlp_gate, *_)), mixed in zip(streams, attended, strict=True):
                 name = block + stream.kind
                 stream.update, stream.gate = self.layers(f"{name}_out", mixed, lora), gate
-                wide = self.layers(f"{name}_mlp.net.0.proj", self._read(stream, shift, scale), lora, stream.lengths)
+                wide = self._widen(f"{name}_mlp.net.0.proj", self._read(stream, shift, scale), stream.lengths, lora)
                 stream.update, stream.gate = self.layers(f"{name}_mlp.net.2", wide, lora), mlp_gate
         scale, shift = vectors[-2:]
         return self.layers("proj_out", self._read(image, shift, scale), lora).float().split(image.lengths)
 
     def _read(self, stream: _Stream, shift: Tensor, scale: Tensor) -> Tensor:
         return self.kernels.modulate(stream.hidden, stream.update, stream.gate, shift, scale, stream.rows)
+
+    def _widen(self, name: str, x: Tensor, lengths: list[int], lora: Lora | None) -> Tensor:
+        """The MLP's first layer, and its GELU."""
+        if x.is_cuda and not (lora and name in lora.adapter.layers):
+            linear = self.layers.linears[name]
+            return torch._addmm_activation(linear.bias, x, linear.weight.T, use_gelu=True)  # in the product's epilogue
+        self.kernels.gelu(wide := self.layers(name, x, lora), lengths)
+        return wide
 
     def _pack(self, inputs: Sequence[Input], lora: Lora | None) -> tuple[Tensor, _Stream, _Stream]:
         """The table of modulation vectors, [timesteps, vectors, width], and the two streams."""
