@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Stubs refuse a runtime older than their generator, so the generator is old, and has a venv of its own.
 STUB_TOOLS := grpcio-tools==1.66.2 mypy-protobuf==3.6.0
+# The API as it was last released. Clients that were built on it must keep working.
+RELEASED_API := tests/data/released_api.binpb
 
-.PHONY: demo test lint pytest test-gpu stubs bench bench-gpu
+.PHONY: demo test lint pytest test-gpu bench bench-gpu stubs release-api programs
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py out/demo
 
 test: lint pytest test-omni
+
+include tests/compat/omni.mk
 
 lint: .venv/installed .tools/stubs/installed
 	$(BIN)/ruff check .
@@ -16,14 +20,29 @@ lint: .venv/installed .tools/stubs/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
+	$(BIN)/buf breaking --against $(RELEASED_API)
 	rm -rf build/stubs && mkdir -p build/stubs && tools/stubs.sh .tools/stubs build/stubs
 	diff -r -x __init__.py -x __pycache__ build/stubs/flowtick/v1 flowtick/v1 || { echo "run: make stubs"; exit 1; }
 
-pytest: .venv/installed
-	$(BIN)/pytest
+pytest: .venv/installed programs
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+test-gpu: .venv/installed
+	$(BIN)/pytest -m gpu
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks
+
+bench-gpu: .venv/installed
+	$(BIN)/python -m benchmarks.full_size
 
 stubs: .tools/stubs/installed
 	tools/stubs.sh .tools/stubs .
+
+# Run this after adding to the protos, so that the additions are guarded too.
+release-api: .venv/installed
+	$(BIN)/buf breaking --against $(RELEASED_API)
+	$(BIN)/buf build --exclude-source-info -o $(RELEASED_API)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -36,4 +55,11 @@ stubs: .tools/stubs/installed
 	.tools/stubs/bin/pip install -q $(STUB_TOOLS)
 	touch $@
 
-include tests/compat/omni.mk
+# Other people's clients and tools. Where one is neither installed nor installable, its tests are skipped; in CI they fail.
+programs: $(if $(shell command -v micromamba),.tools/conda/bin/grpcurl) $(if $(shell command -v npm),tests/node/node_modules)
+
+.tools/conda/bin/grpcurl:
+	micromamba create -q -y -p $(CURDIR)/.tools/conda -c conda-forge grpcurl docker-compose
+
+tests/node/node_modules: tests/node/package.json
+	cd tests/node && npm install --no-package-lock --no-audit --no-fund --silent && touch node_modules

@@ -1,6 +1,8 @@
 """How the service behaves under load: idle time, a newcomer's wait, and growth."""
 
+import asyncio
 import contextlib
+import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -61,18 +63,19 @@ def growth(client: flowtick.Client) -> str:
     def requests(count: int) -> Iterator[dict[str, Any]]:
         return ({"prompt": f"a sign that says {number % 50}", "seed": number, **_TINY} for number in range(count))
 
-    def seconds(count: int, concurrency: int) -> float:
-        began = time.perf_counter()
-        for _, result in client.rollout_many(requests(count), concurrency):
-            if isinstance(result, flowtick.Error):
-                raise result
-        return time.perf_counter() - began
+    async def seconds(count: int, concurrency: int) -> float:
+        # The blocking client has a thread for each request, and a thousand of those take a core from the stack.
+        async with flowtick.AsyncClient(client.address) as connected:
+            began = time.perf_counter()
+            async for _, result in connected.rollout_many(requests(count), concurrency):
+                if isinstance(result, flowtick.Error):
+                    raise result
+            return time.perf_counter() - began
 
     def megabytes() -> float:
         return sum(child.memory_info().rss for child in psutil.Process().children()) / 2**20
 
-    seconds(100, 100)
-    few, many = seconds(100, 100), seconds(1000, 1000)
-    before = megabytes()
-    seconds(1000, 1)
-    return f"1,000 at once take **{many / few:.1f}×** as long as 100; memory {before:.0f} → **{megabytes():.0f} MiB**"
+    _, *few, many, after = (asyncio.run(seconds(count, count)) for count in (100, 100, 100, 1000, 100))
+    before, ratio = megabytes(), many / statistics.median([*few, after])
+    asyncio.run(seconds(1000, 1))
+    return f"1,000 at once take **{ratio:.1f}×** as long as 100; memory {before:.0f} → **{megabytes():.0f} MiB**"

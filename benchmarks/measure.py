@@ -45,7 +45,7 @@ def matmul_peak() -> float:
     x = torch.randn(size := 2048, size)
     packed = torch.ops.mkldnn._reorder_linear_weight(x, size)
     best = float("inf")
-    for product in [lambda: x @ x, lambda: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")] * 10:
+    for product in [lambda: x @ x, lambda: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")] * 25:
         began = time.perf_counter()
         product()
         best = min(best, time.perf_counter() - began)

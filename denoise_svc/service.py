@@ -154,10 +154,11 @@ class Denoiser:
             if f"{side}_embeds" in job.conditioning and not any(name.startswith(side) for name in given):
                 bulky.append(f"{side}_embeds")
         served = self._pipeline.capabilities
-        delivery = ("output_type", "progress", "timeout", "preview_every", "cache_salt")
         return {
             "method": job.method,
-            "parameters": parameters.keywords(parameters.without(job.request, *bulky, *delivery)),
+            "parameters": parameters.keywords(
+                parameters.without(job.request, *bulky, "output_type", *parameters.DELIVERY)
+            ),
             "omitted": bulky,
             "output": output,
             "model": served.model,

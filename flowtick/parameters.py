@@ -1,5 +1,6 @@
 """What the client, the gateway and the stages must agree on about a request's fields."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
@@ -21,6 +22,8 @@ ROLLOUT_ONLY = (
     "include_logprob_normalizer",
     "outputs",
 )
+# These change how a result arrives, and not the result.
+DELIVERY = ("timeout", "progress", "preview_every", "cache_salt")
 SDE_TYPES = ("sde", "cps", "dance_sde")
 # The names that `outputs` may hold.
 OUTPUTS = ("all_latents", "all_next_latents", "all_log_probs", "all_timesteps", *EMBEDDINGS, "pixels", "latents")
@@ -67,6 +70,10 @@ def window(request: pb.Request, start: int = 0) -> list[int]:
     return list(request.sde_steps or range(request.num_inference_steps - 1))
 
 
+def has_gaps(steps: Sequence[int]) -> bool:
+    return bool(steps) and steps[-1] - steps[0] >= len(steps)
+
+
 def wanted(request: pb.Request, method: str) -> set[str]:
     """The tensors that an admitted request returns; the negative embeddings only where it has them."""
     names = {"latents" if request.output_type == "latent" else "pixels"}
@@ -76,7 +83,7 @@ def wanted(request: pb.Request, method: str) -> set[str]:
         names |= {"all_latents", "all_timesteps", *EMBEDDINGS}
         if request.logprobs:
             names.add("all_log_probs")
-        if (steps := request.sde_steps) and steps[-1] - steps[0] >= len(steps):
+        if has_gaps(request.sde_steps):
             names.add("all_next_latents")
         if request.outputs:
             names = (names | {"latents", "pixels"}) & set(request.outputs)

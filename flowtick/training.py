@@ -18,6 +18,7 @@ from flowtick import sde
 from flowtick.client.result import Result
 from flowtick.device import to_torch
 from flowtick.errors import Error, invalid, quote
+from flowtick.parameters import has_gaps
 
 __all__ = ["Batch", "collate", "drift", "log_prob", "velocity"]
 
@@ -177,8 +178,8 @@ def _check(rollout: Any, index: int) -> None:
         raise invalid("rollouts", f"number {index} is not a rollout, but {quote(rollout)}; {remedy}")
     if not rollout.parameters["logprobs"]:
         raise invalid("logprobs", f"rollout {index} was made without log-probs; leave logprobs on to train")
-    needed, steps = ["all_latents", "all_log_probs", "prompt_embeds"], rollout.sde_steps
-    if steps[-1] - steps[0] >= len(steps):
+    needed = ["all_latents", "all_log_probs", "prompt_embeds"]
+    if has_gaps(rollout.sde_steps):
         needed.append("all_next_latents")
     # Only when they were asked for does their absence show that no guidance ran.
     if rollout.parameters["true_cfg_scale"] > 1:

@@ -16,7 +16,7 @@ from flowtick.errors import Error, invalid, quote
 from flowtick.service.logs import log
 from flowtick.service.upload import Incoming
 from gateway.admission.fields import check_method
-from gateway.pool import Pool
+from gateway.pool import Lease, Pool
 from gateway.store import Store
 
 T = TypeVar("T")
@@ -122,11 +122,13 @@ class Weights:
         return await asyncio.shield(task)
 
     async def _apply(self, update: str, edit: Callable[[pb.StageState, str, Sequence[str]], None]) -> int:
+        async def check(lease: Lease) -> pb.UploadResponse:
+            lease.accepted = True  # an upload that kills two replicas is not spread, as a request is not
+            return await lease.replica.upload(update, self._store)
+
         try:
             # One denoiser's word is enough: they all hold the same model.
-            checked = await self._denoisers.run(
-                lambda lease: lease.replica.upload(update, self._store), lambda _: True, 0, update
-            )
+            checked = await self._denoisers.run(check, lambda _: True, 0, update)
             edit(state := self._next_version(), update, checked.names)
             await self._commit(state)
             return state.weights_version

@@ -15,10 +15,8 @@ from flowtick.batch.reader.rows import Row
 from flowtick.client import request as requests
 from flowtick.client.blocking import Client
 from flowtick.errors import Error, invalid
-from flowtick.parameters import TENSORS, keywords, without
+from flowtick.parameters import DELIVERY, TENSORS, keywords, without
 
-# These change how a result arrives, and not the result: no file holds them, and a later run may change them.
-DELIVERY = ("timeout", "progress", "preview_every", "cache_salt")
 _MOST_BAD_ROWS = 20
 
 

@@ -12,9 +12,9 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from flowtick import tensors
-from flowtick.batch.plan import DELIVERY
 from flowtick.client.result import Result
 from flowtick.errors import invalid, quote
+from flowtick.parameters import DELIVERY
 
 FORMAT = 1
 # One key, because safetensors writes several in an order that changes from run to run.

@@ -19,6 +19,8 @@ from flowtick.service import logs
 
 # The lines on standard output that a launcher reads.
 READY, FAILED = "ready on ", "failed "
+# A progress bar would break up the log's lines.
+_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
@@ -31,7 +33,7 @@ def run(
     flags = vars(parser.parse_args())
     if flags["parent"]:
         threading.Thread(target=_follow, args=(flags["parent"],), daemon=True).start()
-    for variable, value in (("HF_HUB_DISABLE_TELEMETRY", "1"), ("TOKENIZERS_PARALLELISM", "false")):
+    for variable, value in _ENVIRONMENT.items():
         os.environ.setdefault(variable, value)
     try:
         logs.configure(service, ServerOptions.pick(flags).log_level)

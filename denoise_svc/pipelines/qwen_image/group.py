@@ -129,9 +129,9 @@ class Group(State):
             return self.schedule.timesteps[list(steps)].repeat(len(self.outputs), 1)
 
         window, start = self.sde_steps, self.job.request.start_step
-        whole, gapless = range(start, start + self.steps + 1), bool(window) and window[-1] - window[0] < len(window)
+        whole = range(start, start + self.steps + 1)
         makers = {
-            "all_latents": lambda: states([*window, window[-1] + 1] if gapless else window),
+            "all_latents": lambda: states(window if parameters.has_gaps(window) else [*window, window[-1] + 1]),
             "all_next_latents": lambda: states([step + 1 for step in window]),
             "all_log_probs": lambda: torch.stack([torch.stack(sample.log_probs) for sample in self.outputs]),
             "all_timesteps": lambda: timesteps(window),

@@ -110,8 +110,8 @@ class Transformer:
 
     def _widen(self, name: str, x: Tensor, lengths: list[int], lora: Lora | None) -> Tensor:
         """The MLP's first layer, and its GELU."""
-        if x.is_cuda and not (lora and name in lora.adapter.layers):
-            linear = self.layers.linears[name]
+        linear = self.layers.linears[name]
+        if x.is_cuda and linear.bias is not None and not (lora and name in lora.adapter.layers):
             return torch._addmm_activation(linear.bias, x, linear.weight.T, use_gelu=True)  # in the product's epilogue
         self.kernels.gelu(wide := self.layers(name, x, lora), lengths)
         return wide
