@@ -57,10 +57,11 @@ def run(options: ModelOptions, shape: dict[str, int], workloads: tuple[tuple[int
 
         theirs[side] = timed(stock_step, placement, rounds)
 
-    weights, layers = stock.state_dict(), Layers(config, placement)
+    chosen = kernels.choose(placement, eager=False)
+    weights, layers = stock.state_dict(), Layers(config, placement, chosen)
     stock.to("meta")
     layers.fill(weights.pop)
-    model, modulation = Transformer(layers, kernels.choose(placement, eager=False)), Modulation(layers)
+    model, modulation = Transformer(layers, chosen), Modulation(layers)
     vector, lines = modulation.get([float((_TIMESTEP / 1000).to(placement.dtype))], 0, None), []
     for side, x in latents.items():
         prompts = [model.prompt(text, (side // 16, side // 16), None) for text in texts]

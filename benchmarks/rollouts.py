@@ -108,7 +108,7 @@ def vae(folder: Path, rounds: int) -> str:
     ours, latents = Vae(checkpoint, placement, kernels.choose(placement, eager=False), None), torch.randn(8, 256, 64)
     race = Race.run(
         lambda _: np.stack([ours(sample, (16, 16)) for sample in latents]),
-        # One at a time, which is faster for it than a batch.
+        # One at a time, which at this width is faster for it than a batch.
         lambda _: np.concatenate([reference.decode(stock, sample[None], 256, 256) for sample in latents]),
         lambda pixels, expected: np.testing.assert_allclose(pixels.astype(int), expected, atol=1, rtol=0),
         rounds,

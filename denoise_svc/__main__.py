@@ -30,7 +30,7 @@ def claim_replica(folder: Path) -> int:
 async def main(flags: dict[str, Any]) -> None:
     serving, model, options = ServerOptions.pick(flags), ModelOptions.pick(flags), DenoiserOptions.pick(flags)
     server.check(serving)
-    process.keep_freed_memory()
+    process.share_one_heap()
     replica = claim_replica(flags["replica_locks"]) if flags["replica_locks"] else flags["replica"]
     thread = ModelThread(model.tick_timeout)
     with process.loading():

@@ -24,6 +24,7 @@ from flowtick.device import Placement, to_torch
 from flowtick.errors import Error, invalid
 from flowtick.options import DenoiserOptions, ModelOptions
 from flowtick.pipeline import DenoiserHalf, Job, find_half
+from flowtick.service import process
 from flowtick.service.channels import ACCEPTED
 from flowtick.service.logs import log
 from flowtick.service.model_thread import ModelThread
@@ -40,6 +41,8 @@ def load(model: ModelOptions, options: DenoiserOptions, replica: int) -> tuple[D
     """A warm pipeline, and a scheduler with budgets for the memory that it leaves. Runs on the model's thread."""
     placement, checkpoint = Placement.choose(model, replica), Checkpoint.find(model.model)
     pipeline = find_half(checkpoint, model.pipeline, "denoise_svc.pipelines")(checkpoint, placement, options)
+    if not placement.cuda:
+        process.keep_freed_memory()
     pipeline.warm_up()
     served = pipeline.capabilities
     served.pipeline = served.pipeline or model.pipeline or type(pipeline).__name__

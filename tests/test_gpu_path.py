@@ -106,7 +106,7 @@ def test_packed_attention_is_given_the_right_offsets(monkeypatch):
 def test_a_full_size_step_reads_nothing_back_from_the_device():
     """A tensor on the meta device has no values, so any read of one raises."""
     pipeline, placement = load(eager=True), Placement(torch.device("meta"), torch.bfloat16)
-    layers = Layers(random_model.transformer_config(**full_size.FULL_SIZE), placement)
+    layers = Layers(random_model.transformer_config(**full_size.FULL_SIZE), placement, kernels.Kernels())
     layers.fill(lambda name: torch.empty(layers.shapes[name], device="meta"))
     pipeline.placement, pipeline.layers, pipeline.modulation = placement, layers, Modulation(layers)
     pipeline.transformer = Transformer(layers, kernels.Kernels())

@@ -3,15 +3,19 @@
 import asyncio
 import json
 import pickle
+import shutil
 
 import grpc
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import flowtick
-from encoder_svc.pipelines.qwen_image import TEMPLATE
+from encoder_svc.pipelines.qwen_image import TEMPLATE, Pipeline
 from flowtick import v1 as pb
+from flowtick.checkpoint import DEMO, Checkpoint
+from flowtick.device import Placement
 from flowtick.v1.gateway_pb2_grpc import GatewayStub
 from tests.support.checks import assert_same_bits, counter, grey_levels_apart, refused, wait_until_idle
 from tools import reference
@@ -232,3 +236,26 @@ def test_the_async_client_does_what_the_blocking_one_does(stack, client):
     for result in asyncio.run(use()):
         assert_same_bits(result, client.rollout(PROMPT, **QUICK))
     wait_until_idle(client)
+
+
+def test_another_stack_takes_over_the_embeddings_and_the_latents(client, running, bare_stages):
+    other, embeds = running.client(running.gateway(bare_stages)), client.encode(PROMPT).prompt_embeds
+    first = client.generate(PROMPT, **QUICK, stop_step=4)
+    second = other.rollout(prompt_embeds=embeds, **QUICK, latents=first.latents, start_step=4, sde_steps=[4])
+    assert_same_bits(second, client.rollout(PROMPT, **QUICK, sde_steps=[4]))
+
+
+@pytest.mark.parametrize(
+    "layout", [{"text": "model.", "vision": "visual."}, {"text": "model.language_model.", "vision": "model.visual."}]
+)
+def test_the_encoder_reads_both_layouts_and_leaves_out_the_vision_tower_and_the_head(stock_demo, layout, tmp_path):
+    shutil.copytree(DEMO, folder := tmp_path / "model")
+    parts = {"text": stock_demo.text_encoder.model.language_model, "vision": stock_demo.text_encoder.model.visual}
+    weights = {
+        layout[kind] + name: tensor for kind, part in parts.items() for name, tensor in part.state_dict().items()
+    }
+    save_file(weights | {"lm_head.weight": torch.zeros(1536, 64)}, folder / "text_encoder/model.safetensors")
+    half = Pipeline(Checkpoint("copy", folder), Placement(torch.device("cpu"), torch.float32))
+    assert half.model.state_dict().keys() == parts["text"].state_dict().keys()
+    ids = tuple(stock_demo.tokenizer.encode(TEMPLATE.format(PROMPT)))
+    torch.testing.assert_close(half.encode(ids)["prompt_embeds"], stock_demo.encode_prompt(PROMPT)[0])

@@ -124,6 +124,6 @@ def rollout(
         "sigmas": sigmas.numpy(),
         "timesteps": timesteps[window].numpy(),
         "embeds": [branch.float().cpu().numpy() for branch in embeds],
-        "pixels": np.concatenate([decode(pipeline, sample[None], height, width) for sample in x]),
+        "pixels": decode(pipeline, x, height, width),
         "seconds": {"encode": encoded - began, "denoise": denoised - encoded, "decode": time.perf_counter() - denoised},
     }

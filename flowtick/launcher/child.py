@@ -32,7 +32,7 @@ class Child:
         self._role = command.role
         # Its address, once it is warm; or why it never was.
         self.ready: Future[str] = Future()
-        environment = os.environ | command.environment
+        environment = {"GRPC_VERBOSITY": "ERROR", **os.environ, **command.environment}
         if (_ROOT / "pyproject.toml").exists():  # a checkout, which may not be installed
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(_ROOT), os.environ.get("PYTHONPATH"))))
         self.process = subprocess.Popen(

@@ -85,9 +85,17 @@ def loading() -> Iterator[None]:
         gc.enable()
 
 
+def share_one_heap() -> None:
+    """Call before starting threads. glibc's other heaps hold 64 MiB at most, and are unmapped when they empty."""
+    _mallopt(_M_ARENA_MAX, 1)
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse a tick's tensors. By default it returns large ones, and each tick faults them in anew."""
+    _mallopt(_M_MMAP_MAX, 0)
+    _mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def _mallopt(setting: int, value: int) -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_ARENA_MAX, 1)  # other arenas hold 64 MiB at most, and are unmapped when they empty
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(setting, value)

@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from denoise_svc.linear import Linear
 from denoise_svc.lora import Lora, own_name
+from denoise_svc.pipelines.qwen_image.kernels import Kernels
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
 from flowtick.errors import invalid, quote
@@ -54,12 +55,15 @@ def expected_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
 
 
 class Layers:
-    def __init__(self, config: Mapping[str, Any], placement: Placement, offload_modulation: bool = False) -> None:
-        """Holds nothing until `fill` or `load`."""
+    def __init__(
+        self, config: Mapping[str, Any], placement: Placement, kernels: Kernels, offload: bool = False
+    ) -> None:
+        """Holds nothing until `fill` or `load`. `offload` keeps the modulation weights on the host."""
         if unsupported := [name for name in _UNSUPPORTED if config.get(name)]:
             raise invalid("model", f"its transformer sets {unsupported[0]}, which is not supported; use Qwen-Image")
         self.config, self.shapes = config, expected_shapes(config)
-        self.placement, self._offload = placement, offload_modulation and placement.cuda
+        self.placement, self._offload = placement, offload and placement.cuda
+        self._kernels = kernels
         self.linears: dict[str, Linear] = {}
         self.norms: dict[str, torch.Tensor] = {}
         # Each of our layers, and the checkpoint's modules in it.
@@ -70,8 +74,8 @@ class Layers:
             self.parts.setdefault(f"{block}.{fused['attn.' + part]}" if part else module, []).append(module)
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, placement: Placement, offload_modulation: bool) -> "Layers":
-        layers = cls(checkpoint.config("transformer/config.json"), placement, offload_modulation)
+    def load(cls, checkpoint: Checkpoint, placement: Placement, kernels: Kernels, offload: bool) -> "Layers":
+        layers = cls(checkpoint.config("transformer/config.json"), placement, kernels, offload)
         if differing := sorted(layers.shapes.items() ^ checkpoint.shapes("transformer").items()):
             raise invalid("model", f"its transformer's {differing[0][0]} does not fit its config; download it again")
         placement.require_room(checkpoint.parameters("transformer", without=("_mod.1",) if layers._offload else ()))
@@ -143,7 +147,7 @@ class Layers:
             return tensor.pin_memory() if self._home(name) != self.placement.device else tensor
 
         if f"{self.parts[name][0]}.bias" in self.shapes:
-            self.linears[name] = Linear(joined("weight"), joined("bias"), prepack=not self.placement.cuda)
+            self.linears[name] = self._kernels.linear(joined("weight"), joined("bias"), not self.placement.cuda)
         else:
             self.norms[name] = joined("weight").view(len(self.parts[name]), -1)
 

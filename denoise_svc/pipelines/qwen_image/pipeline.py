@@ -39,7 +39,7 @@ class Pipeline(DenoiserHalf[Group]):
         super().__init__(checkpoint, placement, options)
         self._checkpoint, self._adapters = checkpoint, weakref.WeakSet[Adapter]()
         chosen = kernels.choose(placement, options.eager)
-        self.layers = Layers.load(checkpoint, placement, options.offload_modulation)
+        self.layers = Layers.load(checkpoint, placement, chosen, options.offload_modulation)
         self.transformer, self.modulation = Transformer(self.layers, chosen), Modulation(self.layers)
         self.vae = Vae(checkpoint, placement, chosen, options.vae_tile_above)
         self.schedules = Schedules(checkpoint, placement.dtype)
