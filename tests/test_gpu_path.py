@@ -176,9 +176,8 @@ def test_a_step_never_waits_for_the_gpu(offload):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     on_cpu = load()
-    np.testing.assert_allclose(
-        finish(pipeline, groups[0])[0].all_latents, finish(on_cpu, start(on_cpu, 1))[0].all_latents, atol=0.25
-    )
+    (ours,), (exact,) = finish(pipeline, groups[0]), finish(on_cpu, start(on_cpu, 1))
+    assert np.abs(ours.all_latents - exact.all_latents).mean() < 0.05
 
 
 @pytest.mark.gpu

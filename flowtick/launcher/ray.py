@@ -1,6 +1,7 @@
 """Keeps one stage running on a Ray cluster. Ray places it and restarts it; its data still flows over our gRPC."""
 
 import contextlib
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -58,23 +59,28 @@ def cluster(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
-def gpus_for(ray: Any, commands: list[Command]) -> list[float]:
-    """Each stage's share of a GPU. Asking for more than the cluster has would wait forever."""
+def places(ray: Any, commands: list[Command]) -> list[dict[str, Any]]:
+    """Each stage's options as an actor. Asking for more GPUs than the cluster has would wait forever."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
     present = ray.cluster_resources().get("GPU", 0)
     shares = [0.0 if "--device=cpu" in command.flags or not present else _GPUS[command.role] for command in commands]
     if sum(shares) > present:
         remedy = "lower --denoisers, add a node, or use --encoder-device cpu"
         raise invalid("denoisers", f"the stages need {sum(shares):g} GPUs, and the cluster has {present:g}; {remedy}")
-    return shares
+    # A stage that asks for no resource is not reliably spread, so it prefers a node. It moves if that one is lost.
+    nodes = itertools.cycle(node["NodeID"] for node in ray.nodes() if node["Alive"])
+    strategies = ["SPREAD" if gpus else NodeAffinitySchedulingStrategy(next(nodes), soft=True) for gpus in shares]
+    return [{"num_gpus": gpus, "scheduling_strategy": where} for gpus, where in zip(shares, strategies, strict=True)]
 
 
 class RayKeeper:
-    def __init__(self, command: Command, moved: Callable[[], None], ray: Any, gpus: float) -> None:
+    def __init__(self, command: Command, moved: Callable[[], None], ray: Any, place: dict[str, Any]) -> None:
         self.role, self.address = command.role, ""
         self.ready: Future[str] = Future()
         self._ray, self._moved, self._stopped = ray, moved, threading.Event()
         # No CPUs are reserved, so that the stages of a lost node fit on those that are left.
-        actor = ray.remote(num_cpus=0, num_gpus=gpus, max_restarts=-1, scheduling_strategy="SPREAD")(_Stage)
+        actor = ray.remote(num_cpus=0, max_restarts=-1, **place)(_Stage)
         self._actor = actor.remote(command, "OMP_NUM_THREADS" in os.environ)
         self._thread = threading.Thread(target=self._keep, name=f"flowtick-{self.role}", daemon=True)
         self._thread.start()

@@ -79,13 +79,13 @@ class Stack:
         commands = self._stage_commands(token)
         if self._layout.ray:
             library = self._closing.enter_context(ray.cluster(self._layout.ray))
-            shares = ray.gpus_for(library, commands)
+            places = ray.places(library, commands)
         else:
             for model in filter(None, (options.ModelOptions.pick(self._flags).model, self._layout.thinker)):
                 Checkpoint.find(model)  # one download, or one quick error, for all the stages
         for index, command in enumerate(commands):
             keeper: Keeper = (
-                ray.RayKeeper(command, self._publish, library, shares[index])
+                ray.RayKeeper(command, self._publish, library, places[index])
                 if self._layout.ray
                 else LocalKeeper(command, self._publish)
             )
