@@ -11,6 +11,7 @@ import grpc
 import numpy as np
 
 from flowtick import v1 as pb
+from flowtick.batch import check_output_type
 from flowtick.batch.reader.rows import Row
 from flowtick.client import request as requests
 from flowtick.client.blocking import Client
@@ -77,8 +78,7 @@ class Plan:
             raise invalid("prompts", f"nothing was run, because of these rows:{lines}")
 
     def _check(self, client: Client, parameters: dict[str, Any]) -> None:
-        if parameters["output_type"] not in ("png", "latent"):
-            raise invalid("output_type", "the command writes files; give png or latent")
+        check_output_type(parameters["output_type"])
         client.check(self.method, **parameters)
 
 

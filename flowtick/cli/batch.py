@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import signal
 import sys
 import time
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowtick.batch import FORMATS
 from flowtick.cli import flags as shared
-from flowtick.cli.terminal import inert, say
+from flowtick.cli.terminal import inert, interrupt_on_signals, say
 from flowtick.errors import Error, invalid
 from flowtick.parameters import PROMPTS
 
@@ -54,8 +53,7 @@ def run(method: str, flags: dict[str, Any]) -> None:
         raise invalid("concurrency", f"must be at least 1, not {flags['concurrency']}")
     plan = _plan(method, flags)
     # A scheduler's SIGTERM, like Ctrl-C, should leave a manifest of what was made.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    interrupt_on_signals()
     try:
         with Folder(output, plan) as folder, shared.connect(flags) as client:
             _follow(job := Job(plan, folder, client), plan, flags["concurrency"], output)

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from flowtick.batch import check_output_type
 from flowtick.cli import batch
 from flowtick.cli import flags as shared
 from flowtick.cli.terminal import inert, say
@@ -35,8 +36,7 @@ def run(flags: dict[str, Any]) -> None:
     # All that can be checked is, before a stack is started.
     if parameters.keys().isdisjoint(PROMPTS):
         raise invalid("prompt", 'is missing; try: flowtick generate "a red circle" -o out.png')
-    if parameters.setdefault("output_type", "png") not in ("png", "latent"):
-        raise invalid("output_type", "the command writes files; give png or latent")
+    check_output_type(parameters.setdefault("output_type", "png"))
     request.build(parameters)
     if output.suffix.lower() != ".png" or os.path.isdir(output):
         raise invalid("output", f"{output} is not the name of a PNG file; give one such as out.png")

@@ -6,6 +6,7 @@ import signal
 from typing import Any
 
 from flowtick import options
+from flowtick.cli.terminal import interrupt_on_signals
 from flowtick.service import logs
 from flowtick.service.process import READY
 
@@ -19,14 +20,14 @@ def run(flags: dict[str, Any]) -> None:
     from flowtick.launcher.stack import Stack
 
     logs.configure("launcher", options.ServerOptions.pick(flags).log_level)
-    _interrupt_on_signals()
+    interrupt_on_signals()
     with Stack(flags) as stack:
         received: queue.SimpleQueue[int] = queue.SimpleQueue()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: received.put(number))
         print(READY + stack.address, flush=True)
         if _next(received) == signal.SIGTERM:
-            _interrupt_on_signals()
+            interrupt_on_signals()
             stack.drain()
 
 
@@ -37,8 +38,3 @@ def _next(received: "queue.SimpleQueue[int]") -> int:
             return received.get(timeout=0.2)
         except queue.Empty:
             continue
-
-
-def _interrupt_on_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
