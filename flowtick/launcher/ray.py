@@ -15,6 +15,9 @@ from flowtick.service.logs import log
 _POLL_INTERVAL = 0.5
 # The encoder and the thinker share a card with nothing but each other: a denoiser takes a whole one.
 _GPUS = {"denoiser": 1.0, "encoder": 0.5, "thinker": 0.5}
+# No CPUs, so that the stages of a lost node fit on those that are left. A token of memory, because Ray puts an actor
+# that reserves nothing on a random node, whatever its strategy says.
+_RESERVED = {"num_cpus": 0, "memory": 2**20}
 
 
 class _Stage:
@@ -68,10 +71,14 @@ def places(ray: Any, commands: list[Command]) -> list[dict[str, Any]]:
     if sum(shares) > present:
         remedy = "lower --denoisers, add a node, or use --encoder-device cpu"
         raise invalid("denoisers", f"the stages need {sum(shares):g} GPUs, and the cluster has {present:g}; {remedy}")
-    # A stage that asks for no resource is not reliably spread, so it prefers a node. It moves if that one is lost.
-    nodes = itertools.cycle(node["NodeID"] for node in ray.nodes() if node["Alive"])
+    # Stages without a GPU take the nodes in turn. The wish is soft, so that a stage moves if its node is lost.
+    alive = sorted((node["NodeManagerAddress"], node["NodeID"]) for node in ray.nodes() if node["Alive"])
+    nodes = itertools.cycle(node_id for _, node_id in alive)
     strategies = ["SPREAD" if gpus else NodeAffinitySchedulingStrategy(next(nodes), soft=True) for gpus in shares]
-    return [{"num_gpus": gpus, "scheduling_strategy": where} for gpus, where in zip(shares, strategies, strict=True)]
+    return [
+        {**_RESERVED, "num_gpus": gpus, "scheduling_strategy": where}
+        for gpus, where in zip(shares, strategies, strict=True)
+    ]
 
 
 class RayKeeper:
@@ -79,8 +86,7 @@ class RayKeeper:
         self.role, self.address = command.role, ""
         self.ready: Future[str] = Future()
         self._ray, self._moved, self._stopped = ray, moved, threading.Event()
-        # No CPUs are reserved, so that the stages of a lost node fit on those that are left.
-        actor = ray.remote(num_cpus=0, max_restarts=-1, **place)(_Stage)
+        actor = ray.remote(max_restarts=-1, **place)(_Stage)
         self._actor = actor.remote(command, "OMP_NUM_THREADS" in os.environ)
         self._thread = threading.Thread(target=self._keep, name=f"flowtick-{self.role}", daemon=True)
         self._thread.start()

@@ -16,6 +16,8 @@ from tests.support.checks import assert_same_bits, eventually, stages
 
 REQUEST = {"prompt": "a red circle", "seed": 0, "num_inference_steps": 40, "adapter": "a", "noise_level": 0.7}
 LORA = {"proj_out.lora_A.weight": np.full((1, 96), 0.1), "proj_out.lora_B.weight": np.full((64, 1), 0.1)}
+# Ray would replace 127.0.0.1 with the machine's outward address. The lower one gets the encoder and a denoiser.
+DOOMED, HEAD = "127.0.0.2", "127.0.0.3"
 
 
 def kill_tree(service):
@@ -24,6 +26,10 @@ def kill_tree(service):
         for process in [root, *root.children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+def placement(client):
+    return sorted((stage.role, stage.address.split(":")[0]) for stage in client.status().stages if stage.healthy)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses more loopback addresses")
@@ -41,8 +47,7 @@ def test_the_stack_survives_the_loss_of_a_node(running):
         "RAY_health_check_period_ms": "500",
         "PYTHONPATH": str(services.ROOT),
     }
-    # Ray would replace 127.0.0.1 with the machine's outward address.
-    head_address = f"127.0.0.2:{(port := services.free_port())}"
+    head_address = f"{HEAD}:{(port := services.free_port())}"
 
     def node(*flags):
         ray, small = (
@@ -54,13 +59,13 @@ def test_the_stack_survives_the_loss_of_a_node(running):
         assert any("Ray runtime started" in line for line in started.process.stdout), started.log
         return started
 
-    node("--head", f"--port={port}", "--node-ip-address=127.0.0.2", "--include-dashboard=false", f"--temp-dir={home}")
-    second = node(f"--address={head_address}", "--node-ip-address=127.0.0.3")
+    node("--head", f"--port={port}", f"--node-ip-address={HEAD}", "--include-dashboard=false", f"--temp-dir={home}")
+    second = node(f"--address={head_address}", f"--node-ip-address={DOOMED}")
     flags = "--port=0", f"--ray={head_address}", "--denoisers=2", "--threads=1", services.FAULTY
     environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # which keeps the driver on loopback too
     launcher = running.run(sys.executable, "-m", "flowtick", "serve", *flags, environment=environment)
     client = running.enter_context(flowtick.Client(launcher.address))
-    assert {stage.address.split(":")[0] for stage in client.status().stages} == {"127.0.0.2", "127.0.0.3"}
+    assert placement(client) == [("denoiser", DOOMED), ("denoiser", HEAD), ("encoder", DOOMED)]
     client.load_adapter("a", LORA)
     expected = client.rollout(**REQUEST)
 
@@ -71,12 +76,7 @@ def test_the_stack_survives_the_loss_of_a_node(running):
     for stream in streams:
         assert_same_bits(stream.result(), expected)
 
-    def moved():
-        return [(stage.address.split(":")[0], stage.healthy) for stage in client.status().stages] == [
-            ("127.0.0.2", True)
-        ] * 3
-
-    eventually(moved, 120)
+    eventually(lambda: placement(client) == [("denoiser", HEAD), ("denoiser", HEAD), ("encoder", HEAD)], 120)
     eventually(lambda: {stage.weights_version for stage in stages(client, "denoiser")} == {1})
     for _, result in client.rollout_many([{}] * 4, **REQUEST):
         assert_same_bits(result, expected)
