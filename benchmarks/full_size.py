@@ -61,7 +61,7 @@ def run(options: ModelOptions, shape: dict[str, int], workloads: tuple[tuple[int
     weights, layers = stock.state_dict(), Layers(config, placement, chosen)
     stock.to("meta")
     layers.fill(weights.pop)
-    model, modulation = Transformer(layers, chosen), Modulation(layers)
+    model, modulation = Transformer(layers), Modulation(layers)
     vector, lines = modulation.get([float((_TIMESTEP / 1000).to(placement.dtype))], 0, None), []
     for side, x in latents.items():
         prompts = [model.prompt(text, (side // 16, side // 16), None) for text in texts]

@@ -109,7 +109,7 @@ def test_a_full_size_step_reads_nothing_back_from_the_device():
     layers = Layers(random_model.transformer_config(**full_size.FULL_SIZE), placement, kernels.Kernels())
     layers.fill(lambda name: torch.empty(layers.shapes[name], device="meta"))
     pipeline.placement, pipeline.layers, pipeline.modulation = placement, layers, Modulation(layers)
-    pipeline.transformer = Transformer(layers, kernels.Kernels())
+    pipeline.transformer = Transformer(layers)
     pipeline.transformer.packed_attention = True
     groups = (
         start(pipeline, 0, 100, 1024, height=1024, sde_window_range=(0, 2)),

@@ -63,7 +63,7 @@ class Layers:
             raise invalid("model", f"its transformer sets {unsupported[0]}, which is not supported; use Qwen-Image")
         self.config, self.shapes = config, expected_shapes(config)
         self.placement, self._offload = placement, offload and placement.cuda
-        self._kernels = kernels
+        self.kernels = kernels
         self.linears: dict[str, Linear] = {}
         self.norms: dict[str, torch.Tensor] = {}
         # Each of our layers, and the checkpoint's modules in it.
@@ -147,7 +147,7 @@ class Layers:
             return tensor.pin_memory() if self._home(name) != self.placement.device else tensor
 
         if f"{self.parts[name][0]}.bias" in self.shapes:
-            self.linears[name] = self._kernels.linear(joined("weight"), joined("bias"), not self.placement.cuda)
+            self.linears[name] = self.kernels.linear(joined("weight"), joined("bias"), not self.placement.cuda)
         else:
             self.norms[name] = joined("weight").view(len(self.parts[name]), -1)
 

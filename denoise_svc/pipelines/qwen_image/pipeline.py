@@ -40,7 +40,7 @@ class Pipeline(DenoiserHalf[Group]):
         self._checkpoint, self._adapters = checkpoint, weakref.WeakSet[Adapter]()
         chosen = kernels.choose(placement, options.eager)
         self.layers = Layers.load(checkpoint, placement, chosen, options.offload_modulation)
-        self.transformer, self.modulation = Transformer(self.layers, chosen), Modulation(self.layers)
+        self.transformer, self.modulation = Transformer(self.layers), Modulation(self.layers)
         self.vae = Vae(checkpoint, placement, chosen, options.vae_tile_above)
         self.schedules = Schedules(checkpoint, placement.dtype)
         self.numerics = chosen.name + (f" tiles>{options.vae_tile_above}" if options.vae_tile_above else "")

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from denoise_svc.lora import Lora
-from denoise_svc.pipelines.qwen_image.kernels import Kernels
 from denoise_svc.pipelines.qwen_image.layers import Layers
 
 # Floats in a cache line.
@@ -53,8 +52,8 @@ class _Stream:
 
 
 class Transformer:
-    def __init__(self, layers: Layers, kernels: Kernels) -> None:
-        self.layers, self.kernels, self.placement = layers, kernels, layers.placement
+    def __init__(self, layers: Layers) -> None:
+        self.layers, self.kernels, self.placement = layers, layers.kernels, layers.placement
         config = layers.config
         self.blocks, self.heads, self.head_dim = (
             config[name] for name in ("num_layers", "num_attention_heads", "attention_head_dim")
