@@ -9,7 +9,7 @@ import flowtick
 from flowtick import v1 as pb
 from flowtick.v1.gateway_pb2_grpc import GatewayStub
 from tests.support import services
-from tests.support.checks import assert_same_bits, counter, eventually, refused, stages, wait_until_idle
+from tests.support.checks import assert_same_bits, counter, denoising, eventually, refused, stages, wait_until_idle
 
 QUICK = {"prompt": "a red circle", "seed": 1, "num_inference_steps": 12, "negative_prompt": ""}
 ENDLESS = {"prompt": "a", "num_inference_steps": 2000, "extra_args": {"fault": "slow"}}
@@ -26,10 +26,6 @@ def client(gateway):
     with flowtick.Client(gateway.address) as connected:
         yield connected
         wait_until_idle(connected)
-
-
-def denoising(stream):
-    return next(event for event in stream if event.phase == "denoise")
 
 
 @pytest.mark.parametrize(
@@ -73,7 +69,7 @@ def test_a_cancel_while_decoding_leaves_the_other_pictures_undone(client):
     with client.stream(
         "a", num_inference_steps=1, num_outputs_per_prompt=200, extra_args={"fault": "slow decode"}
     ) as stream:
-        began = denoising(stream).tick
+        began = next(event.tick for event in stream if event.phase == "denoise")
     wait_until_idle(client)
     assert counter(client, "denoiser", "ticks_total") < began + 100
 

@@ -6,16 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
 
 import flowtick
 from tests.support import services
-from tests.support.checks import assert_same_bits, eventually, stages
+from tests.support.checks import LORA, assert_same_bits, eventually, stages
 
 REQUEST = {"prompt": "a red circle", "seed": 0, "num_inference_steps": 40, "adapter": "a", "noise_level": 0.7}
-LORA = {"proj_out.lora_A.weight": np.full((1, 96), 0.1), "proj_out.lora_B.weight": np.full((64, 1), 0.1)}
 # Ray would replace 127.0.0.1 with the machine's outward address. The lower one gets the encoder and a denoiser.
 DOOMED, HEAD = "127.0.0.2", "127.0.0.3"
 
@@ -65,6 +63,7 @@ def test_the_stack_survives_the_loss_of_a_node(running):
     environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # which keeps the driver on loopback too
     launcher = running.run(sys.executable, "-m", "flowtick", "serve", *flags, environment=environment)
     client = running.enter_context(flowtick.Client(launcher.address))
+    eventually(lambda: len(placement(client)) == 3)
     assert placement(client) == [("denoiser", DOOMED), ("denoiser", HEAD), ("encoder", DOOMED)]
     client.load_adapter("a", LORA)
     expected = client.rollout(**REQUEST)

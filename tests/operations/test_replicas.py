@@ -16,7 +16,7 @@ import flowtick
 from flowtick.checkpoint import DEMO
 from flowtick.service.probe import healthy
 from tests.support import services
-from tests.support.checks import assert_same_bits, eventually, refused, stages, wait_until_idle
+from tests.support.checks import LORA, assert_same_bits, denoising, eventually, refused, stages, wait_until_idle
 
 SLOW = {
     "prompt": "a red circle",
@@ -25,7 +25,6 @@ SLOW = {
     "noise_level": 0.7,
     "extra_args": {"fault": "slow"},
 }
-LORA = {"proj_out.lora_A.weight": np.full((1, 96), 0.1), "proj_out.lora_B.weight": np.full((64, 1), 0.1)}
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +34,6 @@ def pair():
         client.load_adapter("a", LORA)
         client.update_weights({"proj_out.bias": np.full(64, 0.1)})
         yield client
-
-
-def denoising(stream):
-    next(event for event in stream if event.phase == "denoise")
-    return stream
 
 
 def test_work_goes_to_the_replica_with_the_least_queued(pair):

@@ -1,4 +1,4 @@
-"""Assertions that many tests make."""
+"""Assertions, waits and inputs that many tests share."""
 
 import contextlib
 import time
@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import flowtick
+
+# The smallest adapter that fits the demo model.
+LORA = {"proj_out.lora_A.weight": np.full((1, 96), 0.1), "proj_out.lora_B.weight": np.full((64, 1), 0.1)}
 
 
 @contextlib.contextmanager
@@ -44,6 +47,12 @@ def stages(client, role):
 
 def counter(client, role, name):
     return sum(stage.counters[name] for stage in stages(client, role))
+
+
+def denoising(stream):
+    """The stream, once its request has taken a step."""
+    next(event for event in stream if event.phase == "denoise")
+    return stream
 
 
 def wait_until_idle(client):
