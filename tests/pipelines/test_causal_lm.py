@@ -10,6 +10,7 @@ from denoise_svc.pipelines.causal_lm.stock import Stock
 from flowtick.errors import Error
 from tests.pipelines.driver import Driver
 from tests.pipelines.tiny_models import write_language_model
+from tests.support.checks import refused
 
 DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 2.0}
 ARCHITECTURES = {
@@ -131,9 +132,8 @@ def test_logits_that_are_not_finite_fail_only_their_request(llama):
     ],
 )
 def test_a_bad_request_is_refused_before_it_starts(llama, keywords, field):
-    with pytest.raises(Error) as caught:
+    with refused(field):
         llama.half.memory(llama.job(**keywords))
-    assert caught.value.field == field
 
 
 def test_pickles_and_a_checkpoints_own_code_are_refused(tmp_path):

@@ -9,6 +9,7 @@ import torch
 from flowtick.errors import Error
 from tests.pipelines.driver import Driver
 from tests.pipelines.tiny_models import write_diffusers_model
+from tests.support.checks import refused
 
 SMALL = {"prompt": "a red sign", "height": 16, "width": 24, "num_inference_steps": 2, "max_sequence_length": 16}
 GUIDED = {"flux": {"true_cfg_scale": 3.0}, "sd3": {"guidance_scale": 3.0}}
@@ -55,9 +56,8 @@ def test_what_the_pipeline_would_drop_earns_a_warning(drivers, keywords, warning
 
 @pytest.mark.parametrize("keywords", [{"max_sequence_length": 513}, {"height": 4096}])
 def test_what_the_pipeline_cannot_do_is_refused_by_name(drivers, keywords):
-    with pytest.raises(Error) as caught:
+    with refused(*keywords):
         drivers["sd3"].run(**SMALL | keywords)
-    assert [caught.value.field] == list(keywords)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 """Pipelines without an encoder half, through the gateway."""
 
 import diffusers
-import grpc
 import numpy as np
 import pytest
 import torch
 
 import flowtick
 from tests.pipelines.tiny_models import write_diffusers_model
+from tests.support.checks import refused
 
 
 def test_the_adapter_draws_what_stock_flux_draws_and_refuses_all_but_text_and_generate(tmp_path):
@@ -27,9 +27,8 @@ def test_the_adapter_draws_what_stock_flux_draws_and_refuses_all_but_text_and_ge
             (client.rollout, keywords, "method"),
             (client.encode, {"prompt": "a"}, "method"),
         ]:
-            with pytest.raises(flowtick.Error) as caught:
+            with refused(field):
                 call(**arguments)
-            assert (caught.value.code, caught.value.field) == (grpc.StatusCode.INVALID_ARGUMENT, field)
 
 
 def test_the_example_pipeline_is_served_by_its_name():

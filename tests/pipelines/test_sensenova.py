@@ -13,6 +13,7 @@ from flowtick.errors import Error
 from tests.data.sensenova.token_head import write_u1
 from tests.pipelines.driver import Driver, assert_identical
 from tests.pipelines.sensenova_cases import CASES, DATA, MODEL, NINE
+from tests.support.checks import refused
 
 PLAIN, THINK, TEXT, EDIT = (CASES[name].keywords for name in ("plain", "think_closed", "text", "edit"))
 
@@ -210,9 +211,8 @@ def test_a_gpu_draws_without_waiting_and_near_the_cpu(driver):
     ],
 )
 def test_a_bad_request_is_refused_before_it_starts(driver, keywords, field):
-    with pytest.raises(Error) as caught:
+    with refused(field):
         driver.half.memory(driver.job(**PLAIN | keywords))
-    assert caught.value.field == field
 
 
 def test_a_scale_below_one_earns_a_warning_unless_it_guides_an_edit(driver):

@@ -1,6 +1,5 @@
 """SenseNova through the gateway and both services."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -10,6 +9,7 @@ import pytest
 import flowtick
 from tests.pipelines import faulty
 from tests.pipelines.sensenova_cases import CASES, MODEL, NINE
+from tests.support.checks import refused, wait_until_idle
 
 PLAIN, THINK = CASES["plain"].keywords, CASES["think_closed"].keywords
 # Requests that stay in a phase until they are cancelled, and the event that shows that they have reached it.
@@ -35,10 +35,7 @@ def reach(client, phase):
 
 
 def assert_nothing_is_held(client):
-    deadline = time.monotonic() + 60
-    while (status := client.status()).active_requests or any(stage.active_requests for stage in status.stages):
-        assert time.monotonic() < deadline, status
-        time.sleep(0.01)
+    wait_until_idle(client)
     assert client.generate("a", modalities=["text"], max_tokens=1, seed=faulty.CENSUS).warnings == ["0"]
 
 
@@ -107,9 +104,8 @@ def test_a_failure_leaves_no_state_and_harms_no_neighbour(client, phase):
 @pytest.mark.parametrize("field", ["prompt_ids", "negative_prompt_ids", "prompt_token_ids"])
 @pytest.mark.parametrize("ids", [[0], 0, True, [5, 6]])
 def test_token_ids_are_refused(client, field, ids):
-    with pytest.raises(flowtick.Error) as caught:
+    with refused(field):
         client.generate(**PLAIN | {"prompt": "a" if field.startswith("negative") else None, field: ids})
-    assert (caught.value.code, caught.value.field) == (grpc.StatusCode.INVALID_ARGUMENT, field)
 
 
 def test_an_empty_list_of_token_ids_is_absent(client):

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import flowtick
+from tests.support.checks import refused
 
 THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
@@ -52,9 +53,8 @@ def test_the_rewrite_streams_ends_by_itself_and_is_what_is_drawn(client):
 
 
 def test_half_a_rewrite_is_not_drawn(client):
-    with pytest.raises(flowtick.Error) as caught:
+    with refused("max_tokens"):
         client.generate("a red circle", think=True, max_tokens=2)
-    assert caught.value.field == "max_tokens"
 
 
 def test_token_ids_give_the_answer_of_their_text(client):
