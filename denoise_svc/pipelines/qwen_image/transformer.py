@@ -82,10 +82,11 @@ class Transformer:
         joint = image.hidden.new_empty(len(image.hidden) + len(text.hidden), 3, self.heads, self.head_dim)
         bounds = np.cumsum([0, *np.add(image.lengths, text.lengths)], dtype=np.int32)
         offsets = self.placement.upload(torch.from_numpy(bounds)) if self.packed_attention else None
-        vectors = table.unbind(1)
+        vectors, longest = table.unbind(1), int(np.diff(bounds).max())
         for index in range(self.blocks):
             block, last = f"transformer_blocks.{index}.", index == self.blocks - 1
-            streams = [(image, vectors[12 * index :]), (text, vectors[12 * index + 6 :])]
+            own = vectors[12 * index : 12 * (index + 1)]
+            streams = [(image, own[:6]), (text, own[6:])]
             for stream, (shift, scale, *_) in streams:
                 qkv = self.layers(f"{block}{stream.kind}_qkv", self._read(stream, shift, scale), lora)
                 norms = self.layers.norms[f"{block}{stream.kind}_norms"]
@@ -95,8 +96,8 @@ class Transformer:
             if offsets is None:
                 attended = self._attend_each(joint, image.lengths, text.lengths, last)
             else:
-                attended = self._attend_packed(joint, offsets, int(np.diff(bounds).max()), [s for s, _ in streams])
-            for (stream, (_, _, gate, shift, scale, mlp_gate, *_)), mixed in zip(streams, attended, strict=True):
+                attended = self._attend_packed(joint, offsets, longest, [s for s, _ in streams])
+            for (stream, (_, _, gate, shift, scale, mlp_gate)), mixed in zip(streams, attended, strict=True):
                 name = block + stream.kind
                 stream.update, stream.gate = self.layers(f"{name}_out", mixed, lora), gate
                 wide = self._widen(f"{name}_mlp.net.0.proj", self._read(stream, shift, scale), stream.lengths, lora)
