@@ -26,6 +26,12 @@ def own_name(key: str) -> str:
     return _PREFIXES.sub("", _WRAPPERS.sub("", key))
 
 
+def require_floats(key: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape or not tensor.is_floating_point():
+        given = f"{tensor.dtype} of shape {list(tensor.shape)}"
+        raise invalid("weights", f"{quote(key)} is {given}; give floats of shape {list(shape)}")
+
+
 class _Factors(NamedTuple):
     columns: slice
     down: torch.Tensor  # [rank, in]
@@ -56,9 +62,7 @@ class Adapter:
             down, up = weights[found["down"]], weights[found["up"]]
             rank = down.shape[0] if down.ndim and down.shape[0] else 1
             for role, shape in (("down", (rank, inputs)), ("up", (columns.stop - columns.start, rank))):
-                if (tensor := weights[found[role]]).shape != shape or not tensor.is_floating_point():
-                    given = f"{tensor.dtype} of shape {list(tensor.shape)}"
-                    raise invalid("weights", f"{quote(found[role])} is {given}; give floats of shape {list(shape)}")
+                require_floats(found[role], weights[found[role]], shape)
             if "alpha" not in found:
                 fitting = [pattern for pattern in patterns if f".{module}".endswith(f".{pattern}")]
                 alpha = (

@@ -24,6 +24,8 @@ ROLLOUT_ONLY = (
 )
 # These change how a result arrives, and not the result.
 DELIVERY = ("timeout", "progress", "preview_every", "cache_salt")
+WRITING = ("think", "max_tokens", "temperature")
+IMAGE_FORMATS = ("PNG", "JPEG", "WEBP")
 SDE_TYPES = ("sde", "cps", "dance_sde")
 # The names that `outputs` may hold.
 OUTPUTS = ("all_latents", "all_next_latents", "all_log_probs", "all_timesteps", *EMBEDDINGS, "pixels", "latents")
@@ -57,6 +59,17 @@ def keywords(request: pb.Request) -> dict[str, Any]:
 
 def has_negative(request: pb.Request) -> bool:
     return not {"negative_prompt", "negative_prompt_ids", "negative_prompt_embeds"}.isdisjoint(given(request))
+
+
+def takes_token_ids(capabilities: pb.Capabilities) -> bool:
+    """Only an explicit False refuses `prompt_ids` and `negative_prompt_ids`."""
+    declared = capabilities.HasField("supports_pre_tokenized_prompt_ids")
+    return not declared or capabilities.supports_pre_tokenized_prompt_ids
+
+
+def timeout(request: pb.Request) -> float | None:
+    """The seconds to set a timer to. None if unset, or too wild for a timer: admission refuses those."""
+    return request.timeout if 0 < request.timeout < 1e9 else None
 
 
 def stop_step(request: pb.Request) -> int:

@@ -26,6 +26,7 @@ class Source:
         self.config = checkpoint.config("config.json")
         self.language: dict[str, Any] = self.config.get("llm_config", {})
         self.vision: dict[str, Any] = self.config.get("vision_config", {})
+        self.context: int = self.language.get("max_position_embeddings", 32768)
         self.shapes = checkpoint.shapes()
         files = [safe_open(file, "pt") for file in checkpoint.weight_files()]
         self._files = {name: file for file in files for name in file.offset_keys()}

@@ -1,6 +1,5 @@
 """Prometheus metrics for the whole stack. The stages' figures come with the descriptions that the gateway polls."""
 
-import hmac
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from flowtick import v1 as pb
 from flowtick.options import ServerOptions
-from flowtick.service.server import listenable
+from flowtick.service.server import authorised, listenable
 from gateway.pool import Pool
 
 _SECONDS = (0.005, 0.02, 0.1, 0.5, 2, 10, 30, 120, 600)
@@ -56,13 +55,14 @@ class Metrics(Collector):
         """Over HTTP, behind the gateway's own token and certificate."""
         listenable(options.host, port, "metrics_port").close()
         server, _ = start_http_server(port, options.host, self._registry, options.tls_cert, options.tls_key)
+        if not (token := options.token):
+            return
         page: Any = server.get_app()
 
         def guarded(environ: dict[str, Any], respond: Any) -> Any:
-            if hmac.compare_digest(environ.get("HTTP_AUTHORIZATION", "").encode(), f"Bearer {options.token}".encode()):
+            if authorised(environ.get("HTTP_AUTHORIZATION", ""), token):
                 return page(environ, respond)
             respond("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
             return [b"send the server's token as Authorization: Bearer TOKEN\n"]
 
-        if options.token:
-            server.set_app(guarded)
+        server.set_app(guarded)

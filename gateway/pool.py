@@ -79,8 +79,7 @@ class Pool:
         return ""
 
     def ready(self) -> bool:
-        sound = (replica for replica in self.replicas.values() if not self.problem(replica))
-        return self.model is not None and any(not replica.sync_error for replica in sound)
+        return bool(self._usable())
 
     def statuses(self) -> list[pb.StageStatus]:
         statuses = []
@@ -146,7 +145,7 @@ class Pool:
 
     async def sync(self) -> Error | None:
         """Bring every replica that answers to the state. Returns the error of one that could not follow."""
-        replicas = [replica for replica in self.replicas.values() if not self.problem(replica)]
+        replicas = self._sound()
         await asyncio.gather(*(replica.sync(self.state, self._store) for replica in replicas))
         return next((replica.sync_error for replica in replicas if replica.sync_error), None)
 
@@ -182,7 +181,7 @@ class Pool:
     def _changed(self) -> None:
         replicas = self.replicas.values()
         if self.model is None and all(replica.asked for replica in replicas):
-            self.model = next((replica.description for replica in replicas if not self.problem(replica)), None)
+            self.model = next((replica.description for replica in self._sound()), None)
         for replica in replicas:
             problem, before = self.problem(replica), self._logged.get(replica.address)
             if problem != before:
@@ -192,14 +191,17 @@ class Pool:
         self._change.set()
         self._change = asyncio.Event()
 
-    async def _choose(self, fits: Callable[[pb.StageState], bool], suspect: bool) -> Replica:
-        def usable() -> list[Replica] | None:
-            # One that is draining for an update is on its way to fitting: waiting for it has no time limit.
-            sound = [replica for replica in self.replicas.values() if self.model and not self.problem(replica)]
-            return [replica for replica in sound if not replica.sync_error] or None
+    def _sound(self) -> list[Replica]:
+        return [replica for replica in self.replicas.values() if not self.problem(replica)]
 
+    def _usable(self) -> list[Replica]:
+        """Those that hold the stack's state, or can take it on."""
+        return [replica for replica in self._sound() if not replica.sync_error] if self.model else []
+
+    async def _choose(self, fits: Callable[[pb.StageState], bool], suspect: bool) -> Replica:
         while True:
-            replicas = await self._until(usable)
+            # One that is draining for an update is on its way to fitting: waiting for it has no time limit.
+            replicas = await self._until(lambda: self._usable() or None)
             free = [replica for replica in replicas if not (suspect and replica.has_suspect)]
             if free := [replica for replica in free if replica.description and fits(replica.description.state)]:
                 return min(free, key=lambda replica: replica.load)

@@ -13,7 +13,7 @@ from google.protobuf.empty_pb2 import Empty
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid, quote
 from flowtick.options import GatewayOptions, Limits
-from flowtick.parameters import TENSORS, given
+from flowtick.parameters import TENSORS, WRITING, given, timeout
 from flowtick.service.channels import REQUEST_ID
 from flowtick.service.logs import log
 from flowtick.service.upload import Incoming
@@ -146,7 +146,7 @@ class Gateway:
 
     async def _run(self, method: str, request: pb.Request, request_id: str, context: Any) -> pb.Result:
         self._check_room()
-        live = _Live(asyncio.timeout(request.timeout if 0 < request.timeout < 1e9 else None))
+        live = _Live(asyncio.timeout(timeout(request)))
         try:
             async with live.scope:
                 self._live.add(live)
@@ -177,7 +177,7 @@ class Gateway:
     async def _admit(self, method: str, request: pb.Request) -> Admitted:
         pipeline = await self._stages.denoisers.capabilities()
         # A request that has no use for the thinker does not wait for it.
-        writes = not {"think", "modalities", "max_tokens", "temperature"}.isdisjoint(names := given(request))
+        writes = not {*WRITING, "modalities"}.isdisjoint(names := given(request))
         arguments = method, request, pipeline, await self._thinker() if writes else None, self._limits
         bulky = not {*TENSORS, "image"}.isdisjoint(names)
         admitted = await asyncio.to_thread(admit, *arguments) if bulky else admit(*arguments)

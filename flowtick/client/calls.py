@@ -11,7 +11,7 @@ import grpc
 from flowtick import v1 as pb
 from flowtick.client import request as requests
 from flowtick.errors import Error, invalid, is_transport_failure, quote
-from flowtick.parameters import ROLLOUT_ONLY, given
+from flowtick.parameters import ROLLOUT_ONLY, given, timeout
 
 Prompts = Iterable[str | Mapping[str, Any]]
 # Seconds past `timeout` that the gateway gets to report it, before the client gives up on its own.
@@ -32,7 +32,7 @@ class Call:
         if not request.HasField("output_type") and method != "Encode":
             request.output_type = "pil"
         self._address, self._tries = address, 0
-        self._timeout = request.timeout if 0 < request.timeout < 1e9 else None
+        self._timeout = timeout(request)
         self._began, self._patience = time.monotonic(), min(queue_wait, self._timeout or queue_wait)
 
     def next_try(self) -> tuple[pb.Request, float | None]:

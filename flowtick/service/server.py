@@ -120,16 +120,21 @@ async def _watch_health(checks: Any, service: Service, address: str) -> None:
         await asyncio.sleep(_HEALTH_INTERVAL)
 
 
+def authorised(offered: str, token: str) -> bool:
+    """Whether an authorization header holds the token. It compares in constant time."""
+    return hmac.compare_digest(offered.encode(errors="replace"), f"Bearer {token}".encode())
+
+
 class _Guard(grpc.aio.ServerInterceptor):
     """Checks the token before a request is read, and turns our handlers' exceptions into statuses."""
 
     def __init__(self, token: str | None) -> None:
-        self._expected = f"Bearer {token}".encode() if token else None
+        self._token = token
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        if self._expected and not details.method.startswith(f"/{health.SERVICE_NAME}/"):
+        if self._token and not details.method.startswith(f"/{health.SERVICE_NAME}/"):
             offered = dict(details.invocation_metadata).get("authorization", "")
-            if not hmac.compare_digest(offered.encode(errors="replace"), self._expected):
+            if not authorised(offered, self._token):
                 return grpc.stream_stream_rpc_method_handler(_reporting(_deny))
         handler = await continuation(details)
         if handler is None or not details.method.startswith("/flowtick."):

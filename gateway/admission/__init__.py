@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from flowtick import v1 as pb
 from flowtick.errors import invalid
 from flowtick.options import Limits
-from flowtick.parameters import EMBEDDINGS, given, has_negative, without
+from flowtick.parameters import EMBEDDINGS, WRITING, given, has_negative, without
 from gateway.admission import fields, prompts, sampling
 
 
@@ -32,8 +32,8 @@ def admit(
         return Admitted(answer.job, answer.warnings, for_thinker=True)
     if not request.think and "think" in pipeline.parameters:
         return _admit(method, request, pipeline, limits)
-    writing = {name: getattr(request, name) for name in fields.WRITING if request.HasField(name)}  # type: ignore[arg-type]
-    drawing = _admit(method, without(request, *fields.WRITING), pipeline, limits)
+    writing = {name: getattr(request, name) for name in WRITING if request.HasField(name)}  # type: ignore[arg-type]
+    drawing = _admit(method, without(request, *WRITING), pipeline, limits)
     if not request.think:
         return Admitted(drawing.job, drawing.warnings + fields.idle_writing(request))
     if not request.HasField("prompt"):

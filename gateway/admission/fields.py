@@ -10,11 +10,10 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from flowtick import v1 as pb
 from flowtick.errors import invalid, quote
 from flowtick.options import Limits
-from flowtick.parameters import FIELDS, OUTPUTS, PROMPTS, ROLLOUT_ONLY, SDE_TYPES, given
+from flowtick.parameters import FIELDS, OUTPUTS, PROMPTS, ROLLOUT_ONLY, SDE_TYPES, WRITING, given, takes_token_ids
 
 # Every pipeline takes these: the gateway and the services see to them.
 COMMON = ("seed", "seeds", "output_type", "timeout", "progress", "modalities", "cache_salt")
-WRITING = ("think", "max_tokens", "temperature")
 DRAWING = ("height", "width", "num_inference_steps", "sigmas", "true_cfg_scale", "img_cfg_scale", "preview_every")
 _ENCODING = (*PROMPTS, "max_sequence_length", "cache_salt", "image", "timeout", "progress")
 # False asks for nothing, so any pipeline can honour it.
@@ -47,11 +46,7 @@ def check_known(request: pb.Request) -> None:
 def check_supported(method: str, request: pb.Request, capabilities: pb.Capabilities) -> None:
     pipeline = f"the {capabilities.pipeline} pipeline"
     check_method(method, capabilities)
-    # Only an explicit False closes this gate.
-    gated = (
-        capabilities.HasField("supports_pre_tokenized_prompt_ids")
-        and not capabilities.supports_pre_tokenized_prompt_ids
-    )
+    gated = not takes_token_ids(capabilities)
     taken = {*capabilities.parameters, *COMMON}
     if not gated:
         taken |= {"prompt_ids", "negative_prompt_ids"}

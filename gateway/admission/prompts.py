@@ -10,9 +10,8 @@ from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.errors import invalid
 from flowtick.options import Limits
-from flowtick.parameters import given
+from flowtick.parameters import IMAGE_FORMATS, given
 
-_IMAGE_FORMATS = ("PNG", "JPEG", "WEBP")
 _MAX_SALT_BYTES = 1024
 
 
@@ -91,7 +90,7 @@ def _check_images(asked: pb.Request, limits: Limits) -> None:
         try:
             with (
                 warnings.catch_warnings(action="ignore"),
-                Image.open(io.BytesIO(file), formats=_IMAGE_FORMATS) as image,
+                Image.open(io.BytesIO(file), formats=IMAGE_FORMATS) as image,
             ):
                 pixels += image.width * image.height
         except Image.DecompressionBombError:

@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 
 from denoise_svc.linear import Linear
-from denoise_svc.lora import Lora, own_name
+from denoise_svc.lora import Lora, own_name, require_floats
 from denoise_svc.pipelines.qwen_image.kernels import Kernels
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
@@ -103,15 +103,13 @@ class Layers:
     def check(self, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         checked = {}
         for key, tensor in weights.items():
-            name, shape = own_name(key), tuple(tensor.shape)
+            name = own_name(key)
             if name not in self.shapes:
                 remedy = "send it with load_adapter" if "lora" in key else "use the names in its state_dict()"
                 raise invalid("weights", f"{quote(key)} fits nothing in the transformer; {remedy}")
             if name in checked:
                 raise invalid("weights", f"{quote(key)} names {name} a second time; send each tensor once")
-            if shape != self.shapes[name] or not tensor.is_floating_point():
-                given = f"{tensor.dtype} of shape {list(shape)}"
-                raise invalid("weights", f"{quote(key)} is {given}; give floats of shape {list(self.shapes[name])}")
+            require_floats(key, tensor, self.shapes[name])
             checked[name] = tensor
         return checked
 

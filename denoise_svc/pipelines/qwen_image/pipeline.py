@@ -27,7 +27,7 @@ _NOT_TAKEN = {
     "guidance_scale": "Qwen-Image has no guidance embedding: use true_cfg_scale, with a negative prompt",
     "image": "it draws from text alone",
     "img_cfg_scale": "it draws from text alone",
-    **dict.fromkeys(("think", "max_tokens", "temperature"), "it writes no text: start the stack with --thinker"),
+    **dict.fromkeys(parameters.WRITING, "it writes no text: start the stack with --thinker"),
 }
 # On a CPU, a pass of about this many tokens keeps its activations in cache.
 _CPU_PASS_TOKENS = 1024

@@ -33,7 +33,7 @@ class Pipeline(DenoiserHalf[SenseNovaState]):
         placement.require_room(checkpoint.parameters(without=("vision_model.",)))
         source = sensenova.Source(checkpoint, placement)
         self.config, self.side, self.tokenizer = source.config, source.token_side, source.tokenizer()
-        self.context = source.language.get("max_position_embeddings", 32768)
+        self.context = source.context
         self.capabilities = admission.capabilities(self.side)
         self.turn_end, self.think_end = self.tokenizer.convert_tokens_to_ids([sensenova.TURN_END, sensenova.THINK_END])
         self.after_thought = self.tokenizer.encode("\n\n" + sensenova.IMAGE_START, add_special_tokens=False)

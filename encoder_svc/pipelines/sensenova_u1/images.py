@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from flowtick.errors import invalid
+from flowtick.parameters import IMAGE_FORMATS
 
 _LEAST_PIXELS, _MOST_PIXELS, _PIXELS_IN_ALL = 512**2, 2048**2, 4096**2
 _MOST_IMAGES = _PIXELS_IN_ALL // _LEAST_PIXELS
@@ -45,7 +46,7 @@ def fit(size: tuple[int, int], multiple: int, most_pixels: int) -> tuple[int, ..
 
 def _decode(file: bytes, name: str, warnings: list[str]) -> Image.Image:
     try:
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(file), formats=("PNG", "JPEG", "WEBP")))
+        image = ImageOps.exif_transpose(Image.open(io.BytesIO(file), formats=IMAGE_FORMATS))
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         image = image.convert("RGBA")

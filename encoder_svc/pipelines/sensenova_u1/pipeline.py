@@ -33,7 +33,7 @@ class Pipeline(EncoderHalf[Prompt]):
         own = (sensenova.TOKEN_EMBEDDING, "vision_model.")
         placement.require_room(sum(math.prod(shape) for name, shape in source.shapes.items() if name.startswith(own)))
         self.tokenizer, self.side = source.tokenizer(), source.token_side
-        self.context = source.language.get("max_position_embeddings", 32768)
+        self.context = source.context
         self.words = torch.nn.Embedding.from_pretrained(source.weight(sensenova.TOKEN_EMBEDDING))
         self.patches = sensenova.PatchEmbedding(source, "vision_model")
 

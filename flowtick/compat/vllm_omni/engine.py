@@ -14,7 +14,7 @@ from flowtick.client.result import Result
 from flowtick.compat.vllm_omni import prompts as forms
 from flowtick.compat.vllm_omni import sampling
 from flowtick.errors import Error, invalid, quote
-from flowtick.parameters import EMBEDDINGS, ROLLOUT_ONLY
+from flowtick.parameters import EMBEDDINGS, ROLLOUT_ONLY, takes_token_ids
 
 
 class Omni:
@@ -29,11 +29,9 @@ class Omni:
         shared = sampling.keywords(params, capabilities)
         if params.lora_request is not None:
             shared["adapter"] = _adapter_name(params.lora_request)
-        gate = "supports_pre_tokenized_prompt_ids"
-        takes_ids = not capabilities.HasField(gate) or getattr(capabilities, gate)  # type: ignore[arg-type]
         sources, requests = [], []
         for prompt in forms.each(prompts):
-            for own in forms.requests(prompt, takes_ids):
+            for own in forms.requests(prompt, takes_token_ids(capabilities)):
                 extra_args = own.pop("extra_args", None)
                 sources.append(prompt)
                 requests.append(sampling.with_extra_args(shared | own, params.extra_args, extra_args))
