@@ -5,7 +5,7 @@ STUB_TOOLS := grpcio-tools==1.66.2 mypy-protobuf==3.6.0
 # The API as it was last released. Clients that were built on it must keep working.
 RELEASED_API := tests/data/released_api.binpb
 
-.PHONY: demo test lint pytest test-gpu bench bench-gpu stubs release-api programs
+.PHONY: demo test test-quick lint pytest test-gpu bench bench-gpu stubs release-api programs
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py out/demo
@@ -26,6 +26,10 @@ lint: .venv/installed .tools/stubs/installed
 
 pytest: .venv/installed programs
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+# The tests that start no process and load no model.
+test-quick: .venv/installed
+	$(BIN)/pytest tests/unit
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu

@@ -8,8 +8,8 @@ import torch
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
-from denoise_svc.kv_cache import PART_TOKENS, KVCache, Span, activate, attend, passes
-from denoise_svc.linear import Linear, prepacks
+from denoise_svc.layers.kv_cache import PART_TOKENS, KVCache, Span, activate, attend, passes
+from denoise_svc.layers.linear import Linear, prepacks
 from flowtick.device import Placement
 
 _ATTENTION = "flowtick_packed"

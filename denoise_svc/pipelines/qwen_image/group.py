@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from denoise_svc.lora import Lora
+from denoise_svc.layers.lora import Lora
 from denoise_svc.pipelines.qwen_image.sample import Noise, Sample
 from denoise_svc.pipelines.qwen_image.schedule import Schedule
 from denoise_svc.pipelines.qwen_image.transformer import Prompt

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from denoise_svc.linear import Linear
+from denoise_svc.layers.linear import Linear
 from flowtick.device import Placement
 from flowtick.service.logs import log
 

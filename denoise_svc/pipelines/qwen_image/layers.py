@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from denoise_svc.linear import Linear
-from denoise_svc.lora import Lora, own_name, require_floats
+from denoise_svc.layers.linear import Linear
+from denoise_svc.layers.lora import Lora, own_name, require_floats
 from denoise_svc.pipelines.qwen_image.kernels import Kernels
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from cachetools import LRUCache
 
-from denoise_svc.lora import Lora
+from denoise_svc.layers.lora import Lora
 from denoise_svc.pipelines.qwen_image.layers import MODULATION, Layers
 
 # A miss reads a third of the model's weights, so it serves this many steps. The row count never varies, since a GPU

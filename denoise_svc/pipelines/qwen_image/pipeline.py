@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from denoise_svc.lora import Adapter, Lora
+from denoise_svc.layers.lora import Adapter, Lora
 from denoise_svc.pipelines.qwen_image import kernels
 from denoise_svc.pipelines.qwen_image.group import Group, Move, kept_states
 from denoise_svc.pipelines.qwen_image.layers import Layers, reading

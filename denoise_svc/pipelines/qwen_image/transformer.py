@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from denoise_svc.lora import Lora
+from denoise_svc.layers.lora import Lora
 from denoise_svc.pipelines.qwen_image.layers import Layers
 
 # Floats in a cache line.

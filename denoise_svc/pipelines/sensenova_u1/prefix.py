@@ -5,7 +5,7 @@ from collections import deque
 import torch
 import torch.nn.functional as F
 
-from denoise_svc.kv_cache import PART_TOKENS, KVCache, Span
+from denoise_svc.layers.kv_cache import PART_TOKENS, KVCache, Span
 from denoise_svc.pipelines.sensenova_u1.transformer import Part
 from flowtick.device import Placement
 

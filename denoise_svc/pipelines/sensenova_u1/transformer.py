@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from denoise_svc.kv_cache import Span, activate, attend, passes
-from denoise_svc.linear import Linear
+from denoise_svc.layers.kv_cache import Span, activate, attend, passes
+from denoise_svc.layers.linear import Linear
 from flowtick.errors import invalid
 from flowtick.sensenova import Source, frequencies
 

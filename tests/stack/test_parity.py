@@ -12,7 +12,7 @@ from flowtick import sde
 from tests.support.checks import assert_same_bits, grey_levels_apart
 from tools import random_model, reference
 
-VECTORS = [json.loads(line) for line in (Path(__file__).parent / "data/sde_vectors.jsonl").read_text().splitlines()]
+VECTORS = [json.loads(line) for line in (Path(__file__).parents[1] / "data/sde_vectors.jsonl").read_text().splitlines()]
 SHAPES = {
     # Widths that are no multiple of a vector register, in many shards.
     "odd": ({"layers": 2, "heads": 3, "head_dim": 10, "vae_dim": 6, "shard": "40KB"}, {}),

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from denoise_svc.linear import Linear
+from denoise_svc.layers.linear import Linear
 from denoise_svc.pipelines.qwen_image.kernels import NativeKernels, PanelLinear
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")

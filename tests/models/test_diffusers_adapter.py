@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from flowtick.errors import Error
-from tests.pipelines.driver import Driver
-from tests.pipelines.tiny_models import write_diffusers_model
+from tests.support.driver import Driver
+from tests.support.tiny_models import write_diffusers_model
 from tests.support.checks import refused
 
 SMALL = {"prompt": "a red sign", "height": 16, "width": 24, "num_inference_steps": 2, "max_sequence_length": 16}

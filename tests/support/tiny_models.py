@@ -6,7 +6,7 @@ import diffusers
 import torch
 import transformers
 
-from tests.pipelines.sensenova_cases import MODEL
+from tests.support.sensenova_cases import MODEL
 
 CHAT_TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}<|im_start|>"
 

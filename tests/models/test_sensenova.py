@@ -7,12 +7,12 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from denoise_svc.kv_cache import PART_TOKENS
+from denoise_svc.layers.kv_cache import PART_TOKENS
 from encoder_svc.pipelines.sensenova_u1.images import fit, read_images
 from flowtick.errors import Error
 from tests.data.sensenova.token_head import write_u1
-from tests.pipelines.driver import Driver, assert_identical
-from tests.pipelines.sensenova_cases import CASES, DATA, MODEL, NINE
+from tests.support.driver import Driver, assert_identical
+from tests.support.sensenova_cases import CASES, DATA, MODEL, NINE
 from tests.support.checks import refused
 
 PLAIN, THINK, TEXT, EDIT = (CASES[name].keywords for name in ("plain", "think_closed", "text", "edit"))

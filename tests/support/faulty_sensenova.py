@@ -4,7 +4,7 @@ import gc
 
 import torch
 
-from denoise_svc.kv_cache import KVCache
+from denoise_svc.layers.kv_cache import KVCache
 from denoise_svc.pipelines import sensenova_u1
 from encoder_svc.pipelines.sensenova_u1 import Pipeline as Encoder
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flowtick
-from tests.pipelines.tiny_models import write_diffusers_model
+from tests.support.tiny_models import write_diffusers_model
 from tests.support.checks import refused
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from denoise_svc.text import Writer
 from flowtick import v1 as pb
 from flowtick.pipeline import Job, State
-from tests.pipelines.tiny_models import tokenizer
+from tests.support.tiny_models import tokenizer
 
 TOKENIZER = tokenizer()
 

@@ -279,14 +279,14 @@ def test_a_restarted_gateway_serves_what_it_stored_and_never_a_mix(running, bare
 
 
 def test_a_state_folder_of_format_1_opens(running, bare_stages, client, base, tmp_path):
-    shutil.copytree(Path(__file__).parent / "data/state_format_1", folder := tmp_path / "state")
+    shutil.copytree(Path(__file__).parents[1] / "data/state_format_1", folder := tmp_path / "state")
     restored = running.client(running.gateway(bare_stages, f"--state-dir={folder}"))
     client.load_adapter("policy", lora(0), alpha=6)
     assert_same_bits(restored.rollout(**REQUEST, adapter="policy"), client.rollout(**REQUEST, adapter="policy"))
 
 
 def test_stored_updates_are_not_put_on_another_model(running, bare_stages, tmp_path):
-    shutil.copytree(Path(__file__).parent / "data/state_format_1", folder := tmp_path / "state")
+    shutil.copytree(Path(__file__).parents[1] / "data/state_format_1", folder := tmp_path / "state")
     state = json.loads((folder / "state.json").read_text())
     (folder / "state.json").write_text(json.dumps({**state, "fingerprint": "another"}))
     gateway = running.gateway(bare_stages, f"--state-dir={folder}")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from denoise_svc.linear import Linear
+from denoise_svc.layers.linear import Linear
 from flowtick import v1 as pb
 from flowtick.device import Placement
 from flowtick.errors import invalid, quote

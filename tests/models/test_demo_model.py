@@ -11,7 +11,7 @@ from diffusers import QwenImagePipeline
 
 from tools.shapes import COLOURS, PLACES, SCENES, SHAPES, SIZE, Scene, draw, judge
 
-DEMO = Path(__file__).parents[1] / "flowtick" / "demo"
+DEMO = Path(__file__).parents[2] / "flowtick" / "demo"
 WORDINGS = {
     "red circle": Scene("red", "circle"),
     "A red circle.": Scene("red", "circle"),

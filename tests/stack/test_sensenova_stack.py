@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import flowtick
-from tests.pipelines import faulty
-from tests.pipelines.sensenova_cases import CASES, MODEL, NINE
+from tests.support import faulty_sensenova as faulty
+from tests.support.sensenova_cases import CASES, MODEL, NINE
 from tests.support.checks import refused, wait_until_idle
 
 PLAIN, THINK = CASES["plain"].keywords, CASES["think_closed"].keywords
@@ -22,7 +22,7 @@ STAYING = {
 
 @pytest.fixture(scope="module")
 def client():
-    serving = flowtick.serve(model=MODEL, pipeline="tests.pipelines.faulty:Pipeline", device="cpu", threads=1)
+    serving = flowtick.serve(model=MODEL, pipeline="tests.support.faulty_sensenova:Pipeline", device="cpu", threads=1)
     with serving as stack, flowtick.Client(stack.address) as client:
         yield client
 

@@ -1,0 +1,1 @@
+"""Building blocks that any model may use: linear layers, LoRA, attention, KV caches and kernels."""
