@@ -152,7 +152,7 @@ class Denoiser:
     def _settings(self, job: Job, output: int, weights_version: int) -> dict[str, Any]:
         """`getattr(client, method)(**parameters).images[output]` is this picture again, given what is `omitted`."""
         given = parameters.given(job.request)
-        bulky = [name for name in given if name in ("latents", "image")]
+        bulky = [name for name in given if name in parameters.BULKY]
         for side in ("prompt", "negative_prompt"):
             if f"{side}_embeds" in job.conditioning and not any(name.startswith(side) for name in given):
                 bulky.append(f"{side}_embeds")

@@ -125,6 +125,11 @@ class DenoiserOptions(Options):
     vae_tile_above: int | None = flag(None, "decode images of more pixels than this in tiles, which changes them")
     offload_modulation: bool = flag(False, "keep the modulation weights, a third of Qwen-Image, off the GPU")
     eager: bool = flag(False, "use plain PyTorch in place of compiled kernels")
+    attention: str | None = flag(
+        None,
+        "a GPU's attention kernel (default: the fastest that it has)",
+        choices=("cudnn", "flash3", "flash2", "sdpa"),
+    )
 
 
 @dataclass(frozen=True)

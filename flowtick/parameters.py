@@ -1,30 +1,121 @@
 """What the client, the gateway and the stages must agree on about a request's fields."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
 from flowtick import v1 as pb
 
+METHODS = ("generate", "rollout", "encode")
+_SAMPLING = ("generate", "rollout")
+_ROLLOUT = ("rollout",)
+
+
+class Role(Enum):
+    # A prompt's forms, and what goes with them.
+    TEXT = auto()
+    TOKEN_IDS = auto()
+    TOKEN_MASK = auto()
+    EMBEDDING = auto()
+    # How the prompt is read, and images that are read with it.
+    ENCODING = auto()
+    # What is drawn. It has no effect on text alone.
+    DRAWING = auto()
+    # How many outputs, from which seeds, and in what form.
+    GROUP = auto()
+    # A rollout's noisy steps.
+    EXPLORING = auto()
+    HAND_OFF = auto()
+    WRITING = auto()
+    WEIGHTS = auto()
+    # How a result arrives. It does not change the result.
+    DELIVERY = auto()
+
+
+@dataclass(frozen=True)
+class Field:
+    role: Role
+    methods: tuple[str, ...] = _SAMPLING
+    # A tensor or a file: never echoed, and checked off the event loop.
+    bulky: bool = False
+    # The gateway and the services see to it, so every pipeline takes it.
+    universal: bool = False
+    # Newer than prompt files, whose columns of this name stay metadata unless the user asks.
+    late: bool = False
+
+
+TABLE = {
+    "prompt": Field(Role.TEXT, METHODS),
+    "prompt_ids": Field(Role.TOKEN_IDS, METHODS),
+    "prompt_token_ids": Field(Role.TOKEN_IDS, METHODS),
+    "prompt_mask": Field(Role.TOKEN_MASK, METHODS),
+    "prompt_embeds": Field(Role.EMBEDDING, METHODS, bulky=True),
+    "prompt_embeds_mask": Field(Role.EMBEDDING, METHODS, bulky=True),
+    "negative_prompt": Field(Role.TEXT, METHODS),
+    "negative_prompt_ids": Field(Role.TOKEN_IDS, METHODS),
+    "negative_prompt_mask": Field(Role.TOKEN_MASK, METHODS),
+    "negative_prompt_embeds": Field(Role.EMBEDDING, METHODS, bulky=True),
+    "negative_prompt_embeds_mask": Field(Role.EMBEDDING, METHODS, bulky=True),
+    "max_sequence_length": Field(Role.ENCODING, METHODS),
+    "image": Field(Role.ENCODING, METHODS, bulky=True),
+    "height": Field(Role.DRAWING),
+    "width": Field(Role.DRAWING),
+    "num_inference_steps": Field(Role.DRAWING),
+    "sigmas": Field(Role.DRAWING),
+    "true_cfg_scale": Field(Role.DRAWING),
+    "cfg_normalize": Field(Role.DRAWING),
+    "guidance_scale": Field(Role.DRAWING),
+    "img_cfg_scale": Field(Role.DRAWING),
+    "num_outputs_per_prompt": Field(Role.GROUP),
+    "seed": Field(Role.GROUP, universal=True),
+    "seeds": Field(Role.GROUP, universal=True),
+    "output_type": Field(Role.GROUP, universal=True),
+    "modalities": Field(Role.GROUP, universal=True),
+    "extra_args": Field(Role.GROUP),
+    "noise_level": Field(Role.EXPLORING, _ROLLOUT),
+    "sde_type": Field(Role.EXPLORING, _ROLLOUT),
+    "sde_window_size": Field(Role.EXPLORING, _ROLLOUT),
+    "sde_window_range": Field(Role.EXPLORING, _ROLLOUT),
+    "sde_steps": Field(Role.EXPLORING, _ROLLOUT),
+    "share_initial_noise": Field(Role.EXPLORING, _ROLLOUT),
+    "logprobs": Field(Role.EXPLORING, _ROLLOUT),
+    "include_logprob_normalizer": Field(Role.EXPLORING, _ROLLOUT),
+    "outputs": Field(Role.EXPLORING, _ROLLOUT),
+    "latents": Field(Role.HAND_OFF, bulky=True),
+    "start_step": Field(Role.HAND_OFF),
+    "stop_step": Field(Role.HAND_OFF),
+    "return_trajectory_latents": Field(Role.HAND_OFF),
+    "return_trajectory_decoded": Field(Role.HAND_OFF),
+    "think": Field(Role.WRITING),
+    "max_tokens": Field(Role.WRITING),
+    "temperature": Field(Role.WRITING),
+    "adapter": Field(Role.WEIGHTS),
+    "lora_scale": Field(Role.WEIGHTS),
+    "timeout": Field(Role.DELIVERY, METHODS, universal=True),
+    "progress": Field(Role.DELIVERY, METHODS, universal=True),
+    "preview_every": Field(Role.DELIVERY),
+    "cache_salt": Field(Role.DELIVERY, METHODS, universal=True),
+    "priority": Field(Role.DELIVERY, METHODS, universal=True, late=True),
+    "tag": Field(Role.DELIVERY, METHODS, universal=True, late=True),
+}
+
+
+def with_role(*roles: Role) -> tuple[str, ...]:
+    return tuple(name for name, field in TABLE.items() if field.role in roles)
+
+
 FIELDS = pb.Request.DESCRIPTOR.fields_by_name
 TENSORS = tuple(name for name, field in FIELDS.items() if field.message_type is pb.Tensor.DESCRIPTOR)
-PROMPTS = tuple(name for name in FIELDS if name.removeprefix("negative_").startswith("prompt"))
-EMBEDDINGS = tuple(name for name in PROMPTS if name in TENSORS)
-ROLLOUT_ONLY = (
-    "noise_level",
-    "sde_type",
-    "sde_window_size",
-    "sde_window_range",
-    "sde_steps",
-    "share_initial_noise",
-    "logprobs",
-    "include_logprob_normalizer",
-    "outputs",
-)
-# These change how a result arrives, and not the result.
-DELIVERY = ("timeout", "progress", "preview_every", "cache_salt")
-WRITING = ("think", "max_tokens", "temperature")
+BULKY = tuple(name for name, field in TABLE.items() if field.bulky)
+UNIVERSAL = tuple(name for name, field in TABLE.items() if field.universal)
+ROLLOUT_ONLY = tuple(name for name, field in TABLE.items() if field.methods == _ROLLOUT)
+PROMPTS = with_role(Role.TEXT, Role.TOKEN_IDS, Role.TOKEN_MASK, Role.EMBEDDING)
+EMBEDDINGS = with_role(Role.EMBEDDING)
+DELIVERY = with_role(Role.DELIVERY)
+WRITING = with_role(Role.WRITING)
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP")
 SDE_TYPES = ("sde", "cps", "dance_sde")
 # The names that `outputs` may hold.

@@ -10,7 +10,7 @@ import numpy as np
 from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.errors import invalid, unavailable
-from flowtick.parameters import PROMPTS, given, stop_step, wanted, without
+from flowtick.parameters import BULKY, PROMPTS, given, stop_step, wanted, without
 from gateway.admission import Admitted
 from gateway.pool import Lease, Pool
 from gateway.weights import Weights
@@ -56,7 +56,7 @@ class Flow:
                 result.weights_version = job.weights_version
             await self._send_embeddings()
         result.seeds[:] = job.request.seeds
-        result.parameters.CopyFrom(without(job.request, *PROMPTS, "latents", "image"))
+        result.parameters.CopyFrom(without(job.request, *PROMPTS, *BULKY))
         return result
 
     async def _think(self, thought: pb.Job) -> None:

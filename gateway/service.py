@@ -13,7 +13,7 @@ from google.protobuf.empty_pb2 import Empty
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid, quote
 from flowtick.options import GatewayOptions, Limits
-from flowtick.parameters import TENSORS, WRITING, given, timeout
+from flowtick.parameters import BULKY, WRITING, given, timeout
 from flowtick.service.channels import REQUEST_ID
 from flowtick.service.logs import log
 from flowtick.service.upload import Incoming
@@ -179,7 +179,7 @@ class Gateway:
         # A request that has no use for the thinker does not wait for it.
         writes = not {*WRITING, "modalities"}.isdisjoint(names := given(request))
         arguments = method, request, pipeline, await self._thinker() if writes else None, self._limits
-        bulky = not {*TENSORS, "image"}.isdisjoint(names)
+        bulky = not set(BULKY).isdisjoint(names)
         admitted = await asyncio.to_thread(admit, *arguments) if bulky else admit(*arguments)
         self._weights.key(request)  # which refuses an unknown adapter
         return admitted

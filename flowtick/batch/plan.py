@@ -16,7 +16,7 @@ from flowtick.batch.reader.rows import Row
 from flowtick.client import request as requests
 from flowtick.client.blocking import Client
 from flowtick.errors import Error, invalid
-from flowtick.parameters import DELIVERY, TENSORS, keywords, without
+from flowtick.parameters import BULKY, DELIVERY, keywords, without
 
 _MOST_BAD_ROWS = 20
 
@@ -93,6 +93,6 @@ def _hash(data: bytes) -> str:
 def _described(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Keywords as JSON, with a hash in place of each tensor and of the images."""
     request = requests.build(parameters)
-    bulky = {field.name: value for field, value in request.ListFields() if field.name in (*TENSORS, "image")}
+    bulky = {field.name: value for field, value in request.ListFields() if field.name in BULKY}
     hashes = {name: _hash(pb.Request(**{name: value}).SerializeToString()) for name, value in bulky.items()}
     return keywords(without(request, *bulky, *DELIVERY)) | hashes

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from flowtick.batch.job import Job
     from flowtick.batch.plan import Plan
 
-_READING = ("format", "encoding", "column", "metadata")
+_READING = ("format", "encoding", "column", "metadata", "parameter")
 # Warnings and failures past this many are only in the manifest.
 _MOST_MESSAGES = 20
 
@@ -31,6 +31,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--column", metavar="NAME", help="the column that holds the prompts (default: prompt)")
     text = "pass this column into the manifest, though it is named like a parameter; may be repeated"
     group.add_argument("--metadata", action="append", metavar="NAME", help=text)
+    text = "have the column of this name set a newer parameter, such as solver or tag; may be repeated"
+    group.add_argument("--parameter", action="append", metavar="NAME", help=text)
     text = "requests in flight (default: 4 to 32 for each denoiser, by the size of a group)"
     group.add_argument("--concurrency", type=int, metavar="INT", help=text)
 

@@ -84,4 +84,6 @@ class Collector:
             peak_memory_mb=summary.peak_memory_mb,
             weights_version=summary.weights_version,
             request_id=summary.request_id,
+            adapter_version=summary.adapter_version if summary.HasField("adapter_version") else None,
+            pipeline=summary.pipeline,
         )

@@ -51,6 +51,9 @@ class Result:
     peak_memory_mb: float = 0.0
     weights_version: int = 0
     request_id: str = ""
+    # What `load_adapter` returned for the request's adapter; None without one.
+    adapter_version: int | None = None
+    pipeline: str = ""
 
     latents = _Array()
     all_latents = _Array()

@@ -176,6 +176,8 @@ class Result(google.protobuf.message.Message):
     PEAK_MEMORY_MB_FIELD_NUMBER: builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    ADAPTER_VERSION_FIELD_NUMBER: builtins.int
+    PIPELINE_FIELD_NUMBER: builtins.int
     text: builtins.str
     finish_reason: builtins.str
     """Why the text ended: "stop" (an end token), "think_end" (</think>) or "length" (max_tokens).
@@ -186,6 +188,10 @@ class Result(google.protobuf.message.Message):
     weights_version: builtins.int
     request_id: builtins.str
     """The ID under which every stage logs this request."""
+    adapter_version: builtins.int
+    """What LoadAdapter returned for the request's adapter. Unset without one."""
+    pipeline: builtins.str
+    """The pipeline that made it, as Capabilities names it."""
     @property
     def parameters(self) -> flowtick.v1.request_pb2.Request:
         """The request as it ran, with defaults filled in, and without its prompts, tensors and images."""
@@ -220,9 +226,14 @@ class Result(google.protobuf.message.Message):
         peak_memory_mb: builtins.float = ...,
         weights_version: builtins.int = ...,
         request_id: builtins.str = ...,
+        adapter_version: builtins.int | None = ...,
+        pipeline: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_text", b"_text", "parameters", b"parameters", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_text", b"_text", "finish_reason", b"finish_reason", "parameters", b"parameters", "peak_memory_mb", b"peak_memory_mb", "request_id", b"request_id", "sde_steps", b"sde_steps", "seeds", b"seeds", "sigmas", b"sigmas", "stage_durations", b"stage_durations", "text", b"text", "warnings", b"warnings", "weights_version", b"weights_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "parameters", b"parameters", "text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "finish_reason", b"finish_reason", "parameters", b"parameters", "peak_memory_mb", b"peak_memory_mb", "pipeline", b"pipeline", "request_id", b"request_id", "sde_steps", b"sde_steps", "seeds", b"seeds", "sigmas", b"sigmas", "stage_durations", b"stage_durations", "text", b"text", "warnings", b"warnings", "weights_version", b"weights_version"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_adapter_version", b"_adapter_version"]) -> typing.Literal["adapter_version"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_text", b"_text"]) -> typing.Literal["text"] | None: ...
 
 global___Result = Result

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from flowtick import v1 as pb
 from flowtick.errors import invalid
 from flowtick.options import Limits
-from flowtick.parameters import EMBEDDINGS, WRITING, given, has_negative, without
+from flowtick.parameters import EMBEDDINGS, WRITING, Role, given, has_negative, with_role, without
 from gateway.admission import fields, prompts, sampling
 
 
@@ -57,7 +57,7 @@ def _admit(method: str, asked: pb.Request, capabilities: pb.Capabilities, limits
     if request.modalities == ["text"]:
         if request.num_outputs_per_prompt > 1:
             raise invalid("num_outputs_per_prompt", "text comes one answer at a time; send a request for each")
-        idle = [name for name in given(asked) if name in fields.DRAWING]
+        idle = [name for name in given(asked) if name in (*with_role(Role.DRAWING), "preview_every")]
         return Admitted(job, [f"{name} has no effect on text alone" for name in idle])
     sampling.check(method, request, capabilities, limits)
     warnings = [] if request.think else fields.idle_writing(asked)

@@ -10,12 +10,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from flowtick import v1 as pb
 from flowtick.errors import invalid, quote
 from flowtick.options import Limits
-from flowtick.parameters import FIELDS, OUTPUTS, PROMPTS, ROLLOUT_ONLY, SDE_TYPES, WRITING, given, takes_token_ids
+from flowtick.parameters import FIELDS, OUTPUTS, SDE_TYPES, TABLE, UNIVERSAL, WRITING, given, takes_token_ids
 
-# Every pipeline takes these: the gateway and the services see to them.
-COMMON = ("seed", "seeds", "output_type", "timeout", "progress", "modalities", "cache_salt")
-DRAWING = ("height", "width", "num_inference_steps", "sigmas", "true_cfg_scale", "img_cfg_scale", "preview_every")
-_ENCODING = (*PROMPTS, "max_sequence_length", "cache_salt", "image", "timeout", "progress")
 # False asks for nothing, so any pipeline can honour it.
 _SWITCHES = ("think", "return_trajectory_latents", "return_trajectory_decoded")
 _REMEDIES = {"think": "start the stack with --thinker", "modalities": "text needs a stack with --thinker"}
@@ -28,7 +24,7 @@ def published(pipeline: pb.Capabilities, thinker: pb.Capabilities | None, limits
     """What the stack as a whole takes."""
     stack = pb.Capabilities()
     stack.CopyFrom(pipeline)
-    taken = {*pipeline.parameters, *COMMON, *(WRITING if thinker else ())}
+    taken = {*pipeline.parameters, *UNIVERSAL, *(WRITING if thinker else ())}
     stack.parameters[:] = [name for name in FIELDS if name in taken]
     if thinker:
         stack.modalities[:] = sorted({*pipeline.modalities, "text"})
@@ -47,7 +43,7 @@ def check_supported(method: str, request: pb.Request, capabilities: pb.Capabilit
     pipeline = f"the {capabilities.pipeline} pipeline"
     check_method(method, capabilities)
     gated = not takes_token_ids(capabilities)
-    taken = {*capabilities.parameters, *COMMON}
+    taken = {*capabilities.parameters, *UNIVERSAL}
     if not gated:
         taken |= {"prompt_ids", "negative_prompt_ids"}
     for name in given(request):
@@ -58,10 +54,10 @@ def check_supported(method: str, request: pb.Request, capabilities: pb.Capabilit
         if name not in taken:
             remedy = capabilities.remedies.get(name) or _REMEDIES.get(name, "leave it out")
             raise invalid(name, f"is not supported by {pipeline}; {remedy}")
-        if method == "encode" and name not in _ENCODING:
-            raise invalid(name, "has no part in encode; leave it out")
-        if method == "generate" and name in ROLLOUT_ONLY:
-            raise invalid(name, "has no part in generate; call rollout")
+        if method not in TABLE[name].methods:
+            raise invalid(
+                name, f"has no part in {method}; {'call rollout' if method == 'generate' else 'leave it out'}"
+            )
     offered = [[name] for name in capabilities.modalities if method == "generate" or name == "image"]
     if request.modalities and list(request.modalities) not in offered:
         remedy = "" if "text" in capabilities.modalities else f"; {_REMEDIES['modalities']}"
@@ -132,13 +128,11 @@ def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Lim
 def fill_defaults(method: str, request: pb.Request, capabilities: pb.Capabilities) -> None:
     defaults: dict[str, Any] = {"output_type": "png", "progress": True, "modalities": capabilities.modalities[:1]}
     defaults |= {field.name: value for field, value in capabilities.defaults.ListFields()}
-    skipped = {*given(request), "extra_args", *(ROLLOUT_ONLY if method != "rollout" else ())}
+    skipped = {*given(request), "extra_args", *(name for name in defaults if method not in TABLE[name].methods)}
     if not request.HasField("sde_window_size"):
         skipped.add("sde_window_range")
     if not request.HasField("adapter"):
         skipped.add("lora_scale")
-    if method == "encode":
-        skipped |= defaults.keys() - set(_ENCODING)
     request.MergeFrom(pb.Request(**{name: value for name, value in defaults.items() if name not in skipped}))
     for key, value in capabilities.defaults.extra_args.fields.items():
         if key not in request.extra_args.fields:

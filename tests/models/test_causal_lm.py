@@ -8,9 +8,9 @@ from denoise_svc.pipelines.causal_lm import chat
 from denoise_svc.pipelines.causal_lm.packed import Packed
 from denoise_svc.pipelines.causal_lm.stock import Stock
 from flowtick.errors import Error
+from tests.support.checks import refused
 from tests.support.driver import Driver
 from tests.support.tiny_models import write_language_model
-from tests.support.checks import refused
 
 DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 2.0}
 ARCHITECTURES = {

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from flowtick.errors import Error
+from tests.support.checks import refused
 from tests.support.driver import Driver
 from tests.support.tiny_models import write_diffusers_model
-from tests.support.checks import refused
 
 SMALL = {"prompt": "a red sign", "height": 16, "width": 24, "num_inference_steps": 2, "max_sequence_length": 16}
 GUIDED = {"flux": {"true_cfg_scale": 3.0}, "sd3": {"guidance_scale": 3.0}}

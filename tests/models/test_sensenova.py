@@ -11,9 +11,9 @@ from denoise_svc.layers.kv_cache import PART_TOKENS
 from encoder_svc.pipelines.sensenova_u1.images import fit, read_images
 from flowtick.errors import Error
 from tests.data.sensenova.token_head import write_u1
+from tests.support.checks import refused
 from tests.support.driver import Driver, assert_identical
 from tests.support.sensenova_cases import CASES, DATA, MODEL, NINE
-from tests.support.checks import refused
 
 PLAIN, THINK, TEXT, EDIT = (CASES[name].keywords for name in ("plain", "think_closed", "text", "edit"))
 

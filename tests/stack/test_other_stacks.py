@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import flowtick
-from tests.support.tiny_models import write_diffusers_model
 from tests.support.checks import refused
+from tests.support.tiny_models import write_diffusers_model
 
 
 def test_the_adapter_draws_what_stock_flux_draws_and_refuses_all_but_text_and_generate(tmp_path):

@@ -8,8 +8,8 @@ import pytest
 
 import flowtick
 from tests.support import faulty_sensenova as faulty
-from tests.support.sensenova_cases import CASES, MODEL, NINE
 from tests.support.checks import refused, wait_until_idle
+from tests.support.sensenova_cases import CASES, MODEL, NINE
 
 PLAIN, THINK = CASES["plain"].keywords, CASES["think_closed"].keywords
 # Requests that stay in a phase until they are cancelled, and the event that shows that they have reached it.

@@ -9,7 +9,8 @@ import torch
 from safetensors import safe_open
 
 from denoise_svc.layers.linear import Linear
-from denoise_svc.layers.lora import Lora, own_name, require_floats
+from denoise_svc.layers.lora import Lora
+from denoise_svc.layers.lora_formats import own_name, require_floats
 from denoise_svc.pipelines.qwen_image.kernels import Kernels
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
@@ -91,13 +92,13 @@ class Layers:
         y = self.linears[name](x)
         return lora.add(name, x, y) if lora and name in lora.adapter.layers else y
 
-    def columns(self) -> dict[str, tuple[str, slice, int]]:
-        """For each linear module of the checkpoint: our layer, its output columns there, and its input width."""
+    def columns(self) -> dict[str, tuple[str, slice]]:
+        """For each linear module of the checkpoint: our layer, and its output columns there."""
         found = {}
         for name in self.linears:
             for index, module in enumerate(self.parts[name]):
-                outputs, inputs = self.shapes[f"{module}.weight"]
-                found[module] = name, slice(index * outputs, (index + 1) * outputs), inputs
+                outputs = self.shapes[f"{module}.weight"][0]
+                found[module] = name, slice(index * outputs, (index + 1) * outputs)
         return found
 
     def check(self, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from denoise_svc.layers import lora_formats
 from denoise_svc.layers.lora import Adapter, Lora
 from denoise_svc.pipelines.qwen_image import kernels
 from denoise_svc.pipelines.qwen_image.group import Group, Move, kept_states
@@ -175,7 +176,10 @@ class Pipeline(DenoiserHalf[Group]):
         self.vae.to(device)
 
     def read_adapter(self, weights: Mapping[str, Tensor], config: pb.LoraConfig) -> Adapter:
-        self._adapters.add(adapter := Adapter(weights, config, self.layers.columns(), self.placement))
+        columns = self.layers.columns()
+        shapes = {module: self.layers.shapes[f"{module}.weight"] for module in columns}
+        adapter = Adapter(lora_formats.read(weights, config, shapes), columns, self.placement)
+        self._adapters.add(adapter)
         return adapter
 
     def read_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -41,9 +41,11 @@ def read(
     encoding: str | None = None,
     column: str | None = None,
     metadata: Sequence[str] = (),
+    parameter: Sequence[str] = (),
 ) -> tuple[list[Row], list[str]]:
     """The rows of a file, or of standard input for "-", and notes on how it was understood."""
-    name, columns = "standard input" if source == "-" else source, Columns(column, metadata, Path(source).parent)
+    name = "standard input" if source == "-" else source
+    columns = Columns(column, metadata, Path(source).parent, parameter)
     try:
         data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
     except OSError as error:

@@ -10,8 +10,8 @@ from typing import Any
 
 from flowtick.batch.reader import cells
 from flowtick.client import request
-from flowtick.errors import Error, quote
-from flowtick.parameters import FIELDS
+from flowtick.errors import Error, invalid, quote
+from flowtick.parameters import TABLE
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,25 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
-_PARAMETERS = {fold(name): name for name in FIELDS if name not in ("prompt", "progress", "preview_every")}
+_PARAMETERS = {fold(name): name for name in TABLE if name not in ("prompt", "progress", "preview_every")}
 
 
 class Columns:
-    def __init__(self, chosen: str | None, metadata: Sequence[str], folder: Path) -> None:
-        """`chosen` holds the prompts, `metadata` are never parameters, and paths in cells start from `folder`."""
-        self.chosen, self._metadata, self._folder = chosen, {fold(name) for name in metadata}, folder
+    def __init__(self, chosen: str | None, metadata: Sequence[str], folder: Path, asked: Sequence[str] = ()) -> None:
+        """`chosen` holds the prompts, and paths in cells start from `folder`.
+
+        `metadata` are never parameters, and nor are the late ones, unless they are `asked` for.
+        """
+        self.chosen = chosen
+        self._folder = folder
+        self._metadata = {fold(name) for name in metadata}
+        for name in asked:
+            if fold(name) not in _PARAMETERS:
+                raise invalid("parameter", f"{quote(name)} is not one that a column can set; check its spelling")
+            if fold(name) in self._metadata:
+                raise invalid("parameter", f"{quote(name)} is also given as --metadata; give one of them")
+        late = {fold(name) for name, one in TABLE.items() if one.late}
+        self._metadata |= late - {fold(name) for name in asked}
         self.notes: list[str] = []
         self._applied: dict[str, None] = {}
         self._carried: dict[str, None] = {}

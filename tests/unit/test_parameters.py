@@ -1,0 +1,33 @@
+"""The table of fields against the proto."""
+
+from google.protobuf import descriptor_pb2
+
+from flowtick.batch import reader
+from flowtick.parameters import BULKY, FIELDS, TABLE, TENSORS
+from tests.support.checks import refused
+
+# The fields of the first release are those with these numbers.
+FIRST_RELEASE = {*range(1, 14), *range(20, 31), *range(40, 49), *range(60, 65), *range(70, 76), *range(80, 86)}
+
+
+def test_every_field_has_a_role_and_every_role_a_field():
+    assert TABLE.keys() == set(FIELDS)
+
+
+def test_tensors_and_files_are_bulky():
+    files = {name for name, field in FIELDS.items() if field.type == descriptor_pb2.FieldDescriptorProto.TYPE_BYTES}
+    assert set(BULKY) == {*TENSORS, *files}
+
+
+def test_fields_newer_than_the_first_release_are_marked_late():
+    assert {name for name in TABLE if TABLE[name].late} == {n for n in FIELDS if FIELDS[n].number not in FIRST_RELEASE}
+
+
+def test_a_column_named_like_a_late_parameter_stays_metadata_unless_asked_for(tmp_path):
+    (file := tmp_path / "prompts.csv").write_text("prompt,Priority,seed\na cat,3,1\n")
+    (row,), _ = reader.read(str(file))
+    assert (row.parameters, row.metadata) == ({"prompt": "a cat", "seed": 1}, {"Priority": "3"})
+    (row,), _ = reader.read(str(file), parameter=["priority"])
+    assert (row.parameters, row.metadata) == ({"prompt": "a cat", "seed": 1, "priority": 3}, {})
+    with refused("parameter", "spelling"):
+        reader.read(str(file), parameter=["priorty"])
