@@ -13,7 +13,7 @@ import torch
 from diffusers import QwenImageTransformer2DModel
 
 from benchmarks.measure import transformer_flops
-from denoise_svc.pipelines.qwen_image import kernels
+from denoise_svc.layers import kernels
 from denoise_svc.pipelines.qwen_image.layers import Layers
 from denoise_svc.pipelines.qwen_image.modulation import Modulation
 from denoise_svc.pipelines.qwen_image.transformer import Input, Transformer

@@ -20,6 +20,7 @@ from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
 from flowtick.errors import Error, invalid, quote
+from flowtick.host_copy import HostCopy
 from flowtick.options import DenoiserOptions
 
 ENTRY_POINTS = "flowtick.pipelines"
@@ -172,9 +173,14 @@ class DenoiserHalf(ABC, Generic[S]):
 
 
 def _move_modules(half: object, device: torch.device) -> None:
-    for value in vars(half).values():
-        if isinstance(value, torch.nn.Module):
-            value.to(device)
+    modules = [value for value in vars(half).values() if isinstance(value, torch.nn.Module)]
+    host_copy = vars(half).setdefault("_host_copy", HostCopy())
+    host_copy.modules = modules
+    if not type(half).__module__.startswith((f"{_DENOISERS}.", "encoder_svc.pipelines.")):
+        host_copy.mark_stale()  # a user's pipeline may have changed its tensors
+    host_copy.move(device)
+    for module in modules:
+        module.to(device)  # for one that keeps other tensors than parameters and buffers
 
 
 def find_half(checkpoint: Checkpoint, pipeline: str | None, package: str) -> Any:

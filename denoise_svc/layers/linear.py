@@ -19,22 +19,35 @@ class Linear(torch.nn.Module):
     Weights may live on another device than the input, and are then copied for each call.
     """
 
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None, prepack: bool = True) -> None:
         super().__init__()
-        prepack = prepack and prepacks(weight)
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS) if prepack else weight
-        self.bias = bias
+        if prepack and prepacks(weight):
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        self.register_buffer("weight", weight.detach())
+        self.register_buffer("bias", None if bias is None else bias.detach())
+
+    @property
+    def packed(self) -> bool:
+        """Whether the weight is in a layout of the product's own, and so cannot be written in place."""
+        return self.weight.is_mkldnn
 
     def dense(self) -> torch.Tensor:
         """The weight as [out, in]."""
         return self.weight.to_dense()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Linear":
-        """Follow `Module.to`, which prepacked weights, always on the host, do not survive."""
-        if not self.weight.is_mkldnn:
-            self.weight = fn(self.weight)
-            self.bias = None if self.bias is None else fn(self.bias)
-        return self
+        """Follow `Module.to`, which packed weights, always on the host, do not survive."""
+        return self if self.packed else super()._apply(fn, recurse)
+
+    def accumulate(self, x: torch.Tensor, y: torch.Tensor, scale: float) -> None:
+        """`y += scale * self(x)`, for a layer without a bias. Both are 2-D, and may be columns of wider tensors."""
+        if x.is_cpu:
+            y += self(x).mul_(scale)
+        else:
+            y.addmm_(x, self.weight.T, alpha=scale)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """[..., in] to [..., out]."""

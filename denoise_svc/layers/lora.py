@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from denoise_svc.layers.kernels import Kernels
 from denoise_svc.layers.linear import Linear
 from denoise_svc.layers.lora_formats import Factors
 from flowtick.device import Placement
@@ -13,35 +14,79 @@ from flowtick.device import Placement
 _serials = itertools.count()
 
 
-class _Factors(NamedTuple):
+class _Part(NamedTuple):
+    """One module's factors, and its place among the outputs of the layer that holds it."""
+
     columns: slice
     down: torch.Tensor  # [rank, in]
     up: torch.Tensor  # [out, rank]
     scaling: float
 
 
+class Up(NamedTuple):
+    """A product from some columns of the down product's result to some of the layer's."""
+
+    ranks: slice
+    columns: slice
+    linear: Linear
+    scaling: float
+
+
 class Adapter:
     def __init__(
-        self, factors: Mapping[str, Factors], columns: Mapping[str, tuple[str, slice]], placement: Placement
+        self,
+        factors: Mapping[str, Factors],
+        columns: Mapping[str, tuple[str, slice]],
+        placement: Placement,
+        kernels: Kernels | None = None,
     ) -> None:
         """`columns` gives, for each of the checkpoint's linear modules, the layer that holds it and its place there."""
-        self.serial, self._placement = next(_serials), placement
-        self.layers: dict[str, list[_Factors]] = {}
-        self._on_device: dict[str, list[tuple[Linear, Linear]]] = {}
+        self.serial = next(_serials)
+        self._placement = placement
+        self._kernels = kernels or Kernels()
+        self.layers: dict[str, list[_Part]] = {}
+        self._on_device: dict[str, tuple[Linear, list[Up]]] = {}
         for module, one in factors.items():
             layer, place = columns[module]
             down, up = (factor.to(placement.dtype, copy=True) for factor in (one.down, one.up))
-            self.layers.setdefault(layer, []).append(_Factors(place, down, up, one.scaling))
+            self.layers.setdefault(layer, []).append(_Part(place, down, up, one.scaling))
+        for parts in self.layers.values():
+            parts.sort(key=lambda part: part.columns.start or 0)
 
-    def linears(self, layer: str) -> list[tuple[Linear, Linear]]:
-        """Each pair of factors on the device, which they reach when first used."""
+    def products(self, layer: str) -> tuple[Linear, list[Up]]:
+        """A layer's one down product and its up products. They reach the device when first used."""
         if layer not in self._on_device:
-            upload = self._placement.upload
-            self._on_device[layer] = [(Linear(upload(one.down)), Linear(upload(one.up))) for one in self.layers[layer]]
+            parts = self.layers[layer]
+            if self._placement.device.type != "cpu" and _can_join(parts):
+                parts = [_joined(parts)]
+            ups = []
+            start = 0
+            for part in parts:
+                ups.append(Up(slice(start, start + len(part.down)), part.columns, self._linear(part.up), part.scaling))
+                start += len(part.down)
+            self._on_device[layer] = self._linear(_stacked_down(parts)), ups
         return self._on_device[layer]
 
     def leave_device(self) -> None:
         self._on_device.clear()
+
+    def _linear(self, weight: torch.Tensor) -> Linear:
+        return self._kernels.linear(self._placement.upload(weight), None, not self._placement.cuda)
+
+
+def _stacked_down(parts: list[_Part]) -> torch.Tensor:
+    return torch.cat([part.down for part in parts]) if len(parts) > 1 else parts[0].down
+
+
+def _can_join(parts: list[_Part]) -> bool:
+    pairs = itertools.pairwise(parts)
+    return len(parts) > 1 and all(a.columns.stop == b.columns.start and a.scaling == b.scaling for a, b in pairs)
+
+
+def _joined(parts: list[_Part]) -> _Part:
+    """One block-diagonal up product. On a GPU it waits for memory, so the zeros cost less than more launches."""
+    columns = slice(parts[0].columns.start, parts[-1].columns.stop)
+    return _Part(columns, _stacked_down(parts), torch.block_diag(*(part.up for part in parts)), parts[0].scaling)
 
 
 class Lora(NamedTuple):
@@ -57,6 +102,8 @@ class Lora(NamedTuple):
 
     def add(self, layer: str, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         """Add the adapter's part to `y`, the layer's own output for `x`."""
-        for factors, (down, up) in zip(self.adapter.layers[layer], self.adapter.linears(layer), strict=True):
-            y[:, factors.columns].add_(up(down(x)).mul_(factors.scaling * self.scale))
+        down, ups = self.adapter.products(layer)
+        hidden = down(x)
+        for up in ups:
+            up.linear.accumulate(hidden[:, up.ranks], y[:, up.columns], up.scaling * self.scale)
         return y

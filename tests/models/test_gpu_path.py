@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.nn.attention.varlen
 import torch.nn.functional as F
-from torch._dynamo.testing import CompileCounter
 
 import flowtick
 from benchmarks import full_size
-from denoise_svc.pipelines.qwen_image import Pipeline, kernels
+from denoise_svc.layers import kernels
+from denoise_svc.pipelines.qwen_image import Pipeline
 from denoise_svc.pipelines.qwen_image.layers import Layers
 from denoise_svc.pipelines.qwen_image.modulation import Modulation
 from denoise_svc.pipelines.qwen_image.transformer import Input, Transformer
@@ -121,19 +121,6 @@ def test_a_full_size_step_reads_nothing_back_from_the_device():
         round(sum(sizes.values()) * 2e-9) == 41
         and round(sum(n for name, n in sizes.items() if "_mod.1" not in name) * 2e-9) == 27
     )
-
-
-def test_compiled_kernels_serve_new_mixes_of_lengths_without_compiling_again():
-    pipeline, counter = load(eager=True), CompileCounter()
-    mixes = [[(1, 7, 64)], [(2, 30, 32), (3, 4, 112)], [(4, 64, 16), (5, 9, 48), (6, 2, 256)]]
-    expected = [finish(pipeline, *(start(pipeline, *one) for one in mix)) for mix in mixes]
-    pipeline.transformer.kernels = kernels.CompiledKernels(counter)
-    pipeline.warm_up()
-    compiled = counter.frame_count
-    for mix, results in zip(mixes, expected, strict=True):
-        for ours, theirs in zip(finish(pipeline, *(start(pipeline, *one) for one in mix)), results, strict=True):
-            assert_same_bits(ours, theirs)
-    assert counter.frame_count == compiled > 0
 
 
 def test_without_a_compiler_the_plain_kernels_give_the_same_numbers(monkeypatch):

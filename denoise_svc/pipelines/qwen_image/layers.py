@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from denoise_svc.layers.kernels import Kernels
 from denoise_svc.layers.linear import Linear
 from denoise_svc.layers.lora import Lora
 from denoise_svc.layers.lora_formats import own_name, require_floats
-from denoise_svc.pipelines.qwen_image.kernels import Kernels
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
 from flowtick.errors import invalid, quote

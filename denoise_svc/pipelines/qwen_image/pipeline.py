@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from denoise_svc.layers import lora_formats
+from denoise_svc.layers import kernels, lora_formats
 from denoise_svc.layers.lora import Adapter, Lora
-from denoise_svc.pipelines.qwen_image import kernels
 from denoise_svc.pipelines.qwen_image.group import Group, Move, kept_states
 from denoise_svc.pipelines.qwen_image.layers import Layers, reading
 from denoise_svc.pipelines.qwen_image.modulation import Modulation
@@ -178,7 +177,7 @@ class Pipeline(DenoiserHalf[Group]):
     def read_adapter(self, weights: Mapping[str, Tensor], config: pb.LoraConfig) -> Adapter:
         columns = self.layers.columns()
         shapes = {module: self.layers.shapes[f"{module}.weight"] for module in columns}
-        adapter = Adapter(lora_formats.read(weights, config, shapes), columns, self.placement)
+        adapter = Adapter(lora_formats.read(weights, config, shapes), columns, self.placement, self.layers.kernels)
         self._adapters.add(adapter)
         return adapter
 

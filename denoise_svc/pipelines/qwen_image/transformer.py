@@ -90,7 +90,7 @@ class Transformer:
             for stream, (shift, scale, *_) in streams:
                 qkv = self.layers(f"{block}{stream.kind}_qkv", self._read(stream, shift, scale), lora)
                 norms = self.layers.norms[f"{block}{stream.kind}_norms"]
-                self.kernels.place(qkv.view(-1, *joint.shape[1:]), norms, stream.rope, stream.slots, joint)
+                self.kernels.norm_rope_scatter(qkv.view(-1, *joint.shape[1:]), norms, stream.rope, stream.slots, joint)
             if last:
                 streams.pop()  # nothing reads the text after this
             if offsets is None:
@@ -100,7 +100,7 @@ class Transformer:
             for (stream, (_, _, gate, shift, scale, mlp_gate)), mixed in zip(streams, attended, strict=True):
                 name = block + stream.kind
                 stream.update, stream.gate = self.layers(f"{name}_out", mixed, lora), gate
-                wide = self._widen(f"{name}_mlp.net.0.proj", self._read(stream, shift, scale), stream.lengths, lora)
+                wide = self._mlp_in(f"{name}_mlp.net.0.proj", self._read(stream, shift, scale), stream.lengths, lora)
                 stream.update, stream.gate = self.layers(f"{name}_mlp.net.2", wide, lora), mlp_gate
         scale, shift = vectors[-2:]
         return self.layers("proj_out", self._read(image, shift, scale), lora).float().split(image.lengths)
@@ -108,7 +108,7 @@ class Transformer:
     def _read(self, stream: _Stream, shift: Tensor, scale: Tensor) -> Tensor:
         return self.kernels.modulate(stream.hidden, stream.update, stream.gate, shift, scale, stream.rows)
 
-    def _widen(self, name: str, x: Tensor, lengths: list[int], lora: Lora | None) -> Tensor:
+    def _mlp_in(self, name: str, x: Tensor, lengths: list[int], lora: Lora | None) -> Tensor:
         """The MLP's first layer, and its GELU."""
         linear = self.layers.linears[name]
         if x.is_cuda and linear.bias is not None and not (lora and name in lora.adapter.layers):

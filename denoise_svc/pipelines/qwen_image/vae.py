@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKLQwenImage
 from torch import Tensor, nn
 
-from denoise_svc.pipelines.qwen_image.kernels import Kernels
+from denoise_svc.layers.kernels import Kernels
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
 from flowtick.errors import Error

@@ -1,4 +1,4 @@
-/* The fp32 CPU forms of the functions in kernels.py: each reads its rows once, while they are in cache.
+/* The fp32 CPU forms of the functions in plain.py: each reads its rows once, while they are in cache.
  * Built without fast-math, so every sum runs in the order written here, whatever the vector width. */
 #include <math.h>
 #include <stdint.h>
@@ -75,8 +75,8 @@ void modulate(float *stream, const float *update, const float *gate, const float
     }
 }
 
-void place(const float *qkv, const float *norms, const float *rope, const int64_t *slots, float *joint,
-           int64_t tokens, int64_t heads, int64_t head_dim) {
+void norm_rope_scatter(const float *qkv, const float *norms, const float *rope, const int64_t *slots, float *joint,
+                       int64_t tokens, int64_t heads, int64_t head_dim) {
     int64_t width = heads * head_dim;
 #pragma omp parallel for schedule(static) if (tokens * width > PARALLEL_FROM)
     for (int64_t t = 0; t < tokens; t++) {
@@ -103,38 +103,4 @@ void normalize(const float *pixels, const float *gain, float *out, int64_t count
         float inverse = 1 / (length < 1e-12f ? 1e-12f : length);
         for (int64_t i = 0; i < channels; i++) out[p * channels + i] = x[i] * inverse * gain[i];
     }
-}
-
-/* A tile of 6 rows by 16 columns fills the registers of AVX2. */
-#define TILE_ROWS 6
-/* The rows that meet every panel in turn should stay in the second-level cache. */
-#define BLOCK_FLOATS 49152
-typedef float eight __attribute__((vector_size(32), aligned(4)));
-
-/* y = x * weight^T + bias, with the weight as panels of [inputs, 16]. Every row takes the same path through this. */
-__attribute__((optimize("fp-contract=fast")))
-void linear(const float *x, const float *panels, const float *bias, float *y, int64_t rows, int64_t inputs,
-            int64_t outputs) {
-    int64_t block = (BLOCK_FLOATS / inputs / TILE_ROWS + 1) * TILE_ROWS;
-#pragma omp parallel for schedule(dynamic, 8) collapse(2) if (inputs * outputs > PARALLEL_FROM)
-    for (int64_t first = 0; first < rows; first += block)
-        for (int64_t column = 0; column < outputs; column += 16)
-            for (int64_t top = first; top < first + block && top < rows; top += TILE_ROWS) {
-                const eight *panel = (const eight *)(panels + column * inputs);
-                const float *row[TILE_ROWS];
-                eight left[TILE_ROWS] = {0}, right[TILE_ROWS] = {0};
-                for (int r = 0; r < TILE_ROWS; r++) row[r] = x + (top + r < rows ? top + r : top) * inputs;
-#pragma GCC unroll 4
-                for (int64_t k = 0; k < inputs; k++)
-                    for (int r = 0; r < TILE_ROWS; r++) {
-                        left[r] += row[r][k] * panel[2 * k];
-                        right[r] += row[r][k] * panel[2 * k + 1];
-                    }
-                for (int r = 0; r < TILE_ROWS; r++)
-                    if (top + r < rows) {
-                        eight *out = (eight *)(y + (top + r) * outputs + column);
-                        out[0] = left[r] + *(const eight *)(bias + column);
-                        out[1] = right[r] + *(const eight *)(bias + column + 8);
-                    }
-            }
 }
