@@ -19,9 +19,9 @@ from denoise_svc.layers import kernels
 from denoise_svc.pipelines.qwen_image.vae import Vae
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
-from tools import random_model, reference
+from tools import prompts, random_model, reference
 
-PROMPTS = (Path(__file__).parents[1] / "tests/data/prompts/ocr.txt").read_text(encoding="utf-8").splitlines()
+PROMPTS = prompts.generate()
 SETTINGS = {"num_inference_steps": 10, "true_cfg_scale": 4.0, "negative_prompt": "", "sde_window_size": 2}
 Requests = list[dict[str, Any]]
 

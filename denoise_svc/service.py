@@ -44,6 +44,7 @@ def load(model: ModelOptions, options: DenoiserOptions, replica: int) -> tuple[D
     if not placement.cuda:
         process.keep_freed_memory()
     pipeline.warm_up()
+    placement.leave_room()
     served = pipeline.capabilities
     served.pipeline = served.pipeline or model.pipeline or type(pipeline).__name__
     served.model, served.fingerprint, served.dtype = checkpoint.name, checkpoint.fingerprint, placement.dtype_name

@@ -17,7 +17,9 @@ async def main(flags: dict[str, Any]) -> None:
     thread = ModelThread(model.tick_timeout)
     with process.loading():
         from encoder_svc.service import Encoder
+        from flowtick.device import avoid_attention_plans
 
+        avoid_attention_plans()
         encoder = await thread.call(Encoder, thread, model, options)
     await server.serve(encoder, serving)
 

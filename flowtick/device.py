@@ -13,11 +13,19 @@ import numpy as np
 import psutil
 import torch
 
-from flowtick import tensors
+from flowtick import cards, tensors
 from flowtick.errors import Error, invalid, quote
 from flowtick.options import GIB, ModelOptions
 from flowtick.service.logs import log
 from flowtick.service.process import leave
+
+# What a denoiser leaves of a card for the encoder's activations.
+_SPARE_BYTES = 2 * GIB
+
+
+def avoid_attention_plans() -> None:
+    """For a process whose sequences have any length: cuDNN's attention would stop to build a plan for each."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
@@ -42,11 +50,15 @@ class Placement:
     @classmethod
     def choose(cls, options: ModelOptions, replica: int = 0) -> "Placement":
         """Resolve the flags, and set this process up to match."""
-        name = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        cards = torch.cuda.device_count()
-        if name == "cuda" and cards:
-            name = f"cuda:{replica % cards}"
-        if name not in (present := ["cpu", *(f"cuda:{index}" for index in range(cards))]):
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if not count and options.device != "cpu" and cards.present():
+            build = f"needs a driver for CUDA {torch.version.cuda}" if torch.version.cuda else "was built without CUDA"
+            remedy = "install a torch that fits the driver (see nvidia-smi), or ask for --device cpu"
+            raise invalid("device", f"this machine has NVIDIA cards, but torch {torch.__version__} {build}; {remedy}")
+        name = options.device or ("cuda" if count else "cpu")
+        if name == "cuda" and count:
+            name = f"cuda:{replica % count}"
+        if name not in (present := ["cpu", *(f"cuda:{index}" for index in range(count))]):
             raise invalid("device", f"this machine has no {quote(name)}; use {' or '.join(present)}")
         half = options.dtype in ("bfloat16", "bf16") if options.dtype else name != "cpu"
         if options.threads:
@@ -81,12 +93,10 @@ class Placement:
     def download(self, outputs: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
         """Copy finished tensors to the host, on a stream of their own, so that ticks go on meanwhile."""
         if self.cuda:
-            with torch.cuda.stream(stream := torch.cuda.Stream(self.device)):
-                outputs = {
-                    name: torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, True)
-                    for name, tensor in outputs.items()
-                }
-            stream.synchronize()
+            torch.cuda.set_device(self.device)  # or this thread would open a context on the first card
+            with torch.cuda.stream(torch.cuda.Stream(self.device)):
+                # Not into pinned memory, which torch keeps for good.
+                outputs = {name: tensor.cpu() for name, tensor in outputs.items()}
         return {name: tensors.as_array(tensor) for name, tensor in outputs.items()}
 
     def wait(self) -> None:
@@ -107,6 +117,16 @@ class Placement:
         finally:
             gc.collect()
             torch.cuda.empty_cache()
+            torch._C._host_emptyCache()  # the pinned buffers that uploads went through
+
+    def leave_room(self) -> None:
+        """Keep torch's cache, which never shrinks by itself, from taking the last of a card that stages share."""
+        if not self.cuda:
+            return
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        allowed = torch.cuda.memory_reserved(self.device) + free - min(free // 8, _SPARE_BYTES)
+        torch.cuda.set_per_process_memory_fraction(allowed / total, self.device)
 
     def explain(self, cause: Exception) -> Error:
         """What to tell the caller whose request raised this. The Error holds no frame, and so no tensor."""

@@ -1,7 +1,6 @@
 """Stacks take seconds to start, so tests share them. A test that changes one's weights puts them back."""
 
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from hypothesis import settings
 import flowtick
 from flowtick.checkpoint import DEMO
 from tests.support import services
+from tools import prompts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -45,7 +45,7 @@ def stock_demo():
 
 @pytest.fixture(scope="session")
 def ocr_prompts():
-    return (Path(__file__).parent / "data/prompts/ocr.txt").read_text(encoding="utf-8").splitlines()
+    return prompts.generate()
 
 
 @pytest.fixture(scope="session")

@@ -48,7 +48,7 @@ class Adapter:
         self._on_device: dict[str, tuple[Linear, list[Up]]] = {}
         for module, one in factors.items():
             layer, place = columns[module]
-            down, up = (factor.to(placement.dtype, copy=True) for factor in (one.down, one.up))
+            down, up = (_own_copy(factor, placement.dtype) for factor in (one.down, one.up))
             self.layers.setdefault(layer, []).append(_Part(place, down, up, one.scaling))
         for parts in self.layers.values():
             parts.sort(key=lambda part: part.columns.start or 0)
@@ -56,7 +56,8 @@ class Adapter:
     def products(self, layer: str) -> tuple[Linear, list[Up]]:
         """A layer's one down product and its up products. They reach the device when first used."""
         if layer not in self._on_device:
-            parts = self.layers[layer]
+            upload = self._placement.upload
+            parts = [part._replace(down=upload(part.down), up=upload(part.up)) for part in self.layers[layer]]
             if self._placement.device.type != "cpu" and _can_join(parts):
                 parts = [_joined(parts)]
             ups = []
@@ -71,7 +72,11 @@ class Adapter:
         self._on_device.clear()
 
     def _linear(self, weight: torch.Tensor) -> Linear:
-        return self._kernels.linear(self._placement.upload(weight), None, not self._placement.cuda)
+        return self._kernels.linear(weight, None, not self._placement.cuda)
+
+
+def _own_copy(factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return factor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _stacked_down(parts: list[_Part]) -> torch.Tensor:

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import psutil
 
-from flowtick import options
+from flowtick import cards, options
 from flowtick.checkpoint import Checkpoint
 from flowtick.errors import invalid
 from flowtick.launcher import ray
@@ -83,16 +83,18 @@ class Stack:
         else:
             for model in filter(None, (options.ModelOptions.pick(self._flags).model, self._layout.thinker)):
                 Checkpoint.find(model)  # one download, or one quick error, for all the stages
-        for index, command in enumerate(commands):
-            keeper: Keeper = (
-                ray.RayKeeper(command, self._publish, library, places[index])
-                if self._layout.ray
-                else LocalKeeper(command, self._publish)
-            )
-            self._stages.append(keeper)
-            self._closing.callback(keeper.stop)
-        for ready in wait([keeper.ready for keeper in self._stages], return_when=FIRST_EXCEPTION).done:
-            ready.result()
+        on_cards = any(place["num_gpus"] for place in places) if self._layout.ray else cards.present()
+        for wave in _waves(commands, on_cards):
+            for index in wave:
+                keeper: Keeper = (
+                    ray.RayKeeper(commands[index], self._publish, library, places[index])
+                    if self._layout.ray
+                    else LocalKeeper(commands[index], self._publish)
+                )
+                self._stages.append(keeper)
+                self._closing.callback(keeper.stop)
+            for ready in wait([keeper.ready for keeper in self._stages], return_when=FIRST_EXCEPTION).done:
+                ready.result()
         self._publish()
 
     def _stage_commands(self, token: str) -> list[Command]:
@@ -132,6 +134,15 @@ class Stack:
                 addresses = [keeper.address or keeper.ready.result() for keeper in up if keeper.role == role]
                 (draft := self._folder / "draft").write_text("\n".join(addresses))
                 draft.replace(self._folder / role)
+
+
+def _waves(commands: list[Command], on_cards: bool) -> list[list[int]]:
+    """Which stages start together. A denoiser sizes its budgets by its card's free memory, so it follows the others."""
+    on_card = [index for index, command in enumerate(commands) if on_cards and "--device=cpu" not in command.flags]
+    later = [index for index in on_card if commands[index].role == "denoiser"]
+    if len(later) in (0, len(on_card)):
+        return [list(range(len(commands)))]
+    return [[index for index in range(len(commands)) if index not in later], later]
 
 
 def _cores() -> int:

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.attention.varlen
-import torch.nn.functional as F
 
 import flowtick
 from benchmarks import full_size
-from denoise_svc.layers import kernels
-from denoise_svc.pipelines.qwen_image import Pipeline
+from denoise_svc.layers import attention, kernels
+from denoise_svc.pipelines.qwen_image import Pipeline, modulation
 from denoise_svc.pipelines.qwen_image.layers import Layers
 from denoise_svc.pipelines.qwen_image.modulation import Modulation
 from denoise_svc.pipelines.qwen_image.transformer import Input, Transformer
@@ -86,21 +85,48 @@ def test_in_bfloat16_the_stored_states_are_the_sampled_ones_and_deterministic_mo
     assert not torch.equal(states, states.bfloat16().float())
 
 
-def test_packed_attention_is_given_the_right_offsets(monkeypatch):
-    """The variable-length kernel has no CPU version, so its contract is spelt out here."""
+def test_input_images_follow_the_latents_with_a_modulation_of_their_own_as_in_stock(stock_demo):
+    pipeline, stock = load(), copy.deepcopy(stock_demo.transformer)
+    torch.manual_seed(0)
+    grids = [(3, 4), (6, 2), (1, 5)]
+    x, embeds = torch.randn(29, 64), torch.randn(7, pipeline.layers.config["joint_attention_dim"])
+    now, zero = (pipeline.modulation.get([time], 0, None) for time in (0.5, 0.0))
+    edit, plain = (pipeline.transformer.prompt(embeds, grids[0], None, more) for more in (grids[1:], ()))
+    for zero_cond_t in (False, True):
+        for module in (stock, *stock.transformer_blocks):
+            module.zero_cond_t = zero_cond_t
+        shapes = [[(1, *grid) for grid in grids]]
+        expected = stock(x[None], embeds[None], timestep=torch.tensor([0.5]), img_shapes=shapes).sample[0, :12]
+        inputs = [Input(x[:12], edit, now, x[12:], zero if zero_cond_t else None), Input(x[:12], plain, now)]
+        torch.testing.assert_close(pipeline.transformer.velocity(inputs, None)[0], expected, atol=1e-4, rtol=0)
 
-    def by_contract(query, key, value, query_offsets, key_offsets, longest_query, longest_key):
-        lengths = query_offsets.diff().tolist()
-        assert query_offsets.dtype == torch.int32 and max(lengths) == longest_query == longest_key
-        sequences = zip(*(part.transpose(0, 1).split(lengths, 1) for part in (query, key, value)), strict=True)
-        return torch.cat([F.scaled_dot_product_attention(*parts) for parts in sequences], 1).transpose(0, 1)
 
-    pipeline = load()
-    expected = finish(pipeline, start(pipeline, 1), start(pipeline, 2, 30, 32))
-    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", by_contract)
-    pipeline.transformer.packed_attention = True
-    for ours, theirs in zip(finish(pipeline, start(pipeline, 1), start(pipeline, 2, 30, 32)), expected, strict=True):
-        np.testing.assert_allclose(ours.all_latents, theirs.all_latents, atol=1e-4)
+def test_however_many_schedules_are_in_flight_each_computes_its_modulation_once_in_sixteen_steps(monkeypatch):
+    monkeypatch.setattr(modulation, "_CACHE_BYTES", 0)
+    pipeline, misses = load(eager=True), []
+    compute = pipeline.modulation._compute
+    monkeypatch.setattr(pipeline.modulation, "_compute", lambda *given: misses.append(given) or compute(*given))
+    schedules = [[1 - step / 50 - size / 1000 for step in range(50)] for size in range(8)]
+    requests = [modulation.Vectors(pipeline.modulation, times, None) for times in schedules * 2]
+    for step in range(50):
+        vectors = [(request.at(step), request.at(max(step - 1, 0))) for request in requests]
+    assert len(misses) == 8 * 4
+    assert torch.equal(vectors[3][0], compute(schedules[3][-1:], None)[0])
+
+
+def test_weights_that_change_asleep_or_awake_survive_the_next_sleep():
+    """In bf16 the layers are held as on a GPU."""
+    pipeline, name = load(dtype=torch.bfloat16), "transformer_blocks.0.attn.to_k.weight"
+    fused = pipeline.layers.linears["transformer_blocks.0.img_qkv"]
+    original = fused.weight.clone()
+    pipeline.move(torch.device("cpu"))
+    for value in (1.0, 2.0):
+        pipeline.update_weights({name: torch.full(pipeline.layers.shapes[name], value)})
+        pipeline.move(torch.device("cpu"))
+        assert (fused.weight.chunk(3)[1] == value).all()
+        pipeline.layers._host_copy.wake(torch.device("cpu"))
+    pipeline.update_weights({name: None})
+    assert torch.equal(fused.weight, original)
 
 
 def test_a_full_size_step_reads_nothing_back_from_the_device():
@@ -110,7 +136,7 @@ def test_a_full_size_step_reads_nothing_back_from_the_device():
     layers.fill(lambda name: torch.empty(layers.shapes[name], device="meta"))
     pipeline.placement, pipeline.layers, pipeline.modulation = placement, layers, Modulation(layers)
     pipeline.transformer = Transformer(layers)
-    pipeline.transformer.packed_attention = True
+    pipeline.transformer.attention = attention.FlashAttention("flash2", torch.nn.attention.varlen.varlen_attn)
     groups = (
         start(pipeline, 0, 100, 1024, height=1024, sde_window_range=(0, 2)),
         start(pipeline, 1, 20, 512, height=512),
@@ -153,7 +179,7 @@ def test_the_full_size_benchmark_runs_at_a_small_size():
 def test_a_step_never_waits_for_the_gpu(offload):
     pipeline = load("cuda:0", torch.bfloat16, offload_modulation=offload)
     pipeline.warm_up()
-    assert pipeline.numerics == "compiled" and pipeline.transformer.packed_attention
+    assert pipeline.numerics == "triton " + attention.offered(pipeline.placement, pipeline.transformer.head_dim)[0]
     assert pipeline.layers.linears["transformer_blocks.0.img_mod.1"].weight.is_cuda != offload
     groups = start(pipeline, 1), start(pipeline, 2, 30, 112)
     torch.cuda.set_sync_debug_mode("error")
@@ -165,6 +191,13 @@ def test_a_step_never_waits_for_the_gpu(offload):
     on_cpu = load()
     (ours,), (exact,) = finish(pipeline, groups[0]), finish(on_cpu, start(on_cpu, 1))
     assert np.abs(ours.all_latents - exact.all_latents).mean() < 0.05
+
+
+@pytest.mark.gpu
+def test_each_attention_kernel_that_the_card_offers_passes_its_check():
+    placement = Placement(torch.device("cuda:0"), torch.bfloat16)
+    for name in attention.offered(placement, 128):
+        assert attention.choose(placement, 24, 128, name).name == name
 
 
 @pytest.mark.gpu

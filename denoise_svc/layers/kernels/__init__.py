@@ -7,6 +7,7 @@ import subprocess
 
 import torch
 
+from denoise_svc.layers.kernels import check
 from denoise_svc.layers.kernels.native import NativeKernels
 from denoise_svc.layers.kernels.plain import Kernels
 from flowtick.device import Placement
@@ -17,7 +18,18 @@ __all__ = ["Kernels", "choose"]
 
 def choose(placement: Placement, eager: bool) -> Kernels:
     """The fastest form that works here."""
-    if not eager and placement.device.type == "cpu" and placement.dtype == torch.float32:
+    if eager:
+        return Kernels()
+    if placement.cuda:
+        try:
+            from denoise_svc.layers.kernels.gpu import TritonKernels
+
+            kernels = TritonKernels()
+            check.normalize(kernels, check.Inputs(placement.device, placement.dtype), 96)
+            return kernels
+        except Exception as error:
+            log("warning", "Triton does not work here: using slower, plain PyTorch", error=error)
+    elif placement.device.type == "cpu" and placement.dtype == torch.float32:
         try:
             return NativeKernels()
         except (OSError, subprocess.CalledProcessError) as error:

@@ -76,13 +76,13 @@ void modulate(float *stream, const float *update, const float *gate, const float
 }
 
 void norm_rope_scatter(const float *qkv, const float *norms, const float *rope, const int64_t *slots, float *joint,
-                       int64_t tokens, int64_t heads, int64_t head_dim) {
+                       int64_t joint_tokens, int64_t tokens, int64_t heads, int64_t head_dim) {
     int64_t width = heads * head_dim;
 #pragma omp parallel for schedule(static) if (tokens * width > PARALLEL_FROM)
     for (int64_t t = 0; t < tokens; t++) {
         const float *restrict x = qkv + t * 3 * width, *restrict turn = rope + t * head_dim;
-        float *restrict y = joint + slots[t] * 3 * width;
-        for (int64_t head = 0; head < 2 * heads; head++, x += head_dim, y += head_dim) {
+        for (int64_t head = 0; head < 2 * heads; head++, x += head_dim) {
+            float *restrict y = joint + (head / heads * joint_tokens + slots[t]) * width + head % heads * head_dim;
             const float *weight = norms + (head < heads ? 0 : head_dim);
             float inverse = 1 / sqrtf(squared_distance(x, 0, head_dim) / head_dim + EPSILON);
             for (int64_t i = 0; i < head_dim; i += 2) {
@@ -91,7 +91,7 @@ void norm_rope_scatter(const float *qkv, const float *norms, const float *rope, 
                 y[i + 1] = a * turn[i + 1] + b * turn[i];
             }
         }
-        memcpy(y, x, width * sizeof(float));
+        memcpy(joint + (2 * joint_tokens + slots[t]) * width, x, width * sizeof(float));
     }
 }
 

@@ -133,7 +133,7 @@ class NativeKernels(Kernels):
         self._library = _build("kernels.c", "-O3")
         for name, pointers, sizes in (
             ("modulate", 7, 3),
-            ("norm_rope_scatter", 5, 3),
+            ("norm_rope_scatter", 5, 4),
             ("gelu", 1, 1),
             ("normalize", 3, 2),
         ):
@@ -158,7 +158,8 @@ class NativeKernels(Kernels):
         return out
 
     def norm_rope_scatter(self, qkv: Tensor, norms: Tensor, rope: Tensor, slots: Tensor, joint: Tensor) -> None:
-        self._library.norm_rope_scatter(*_pointers(qkv, norms, rope, slots, joint), qkv.shape[0], *qkv.shape[2:])
+        sizes = joint.shape[1], len(qkv), *qkv.shape[2:]
+        self._library.norm_rope_scatter(*_pointers(qkv, norms, rope, slots, joint), *sizes)
 
     def gelu(self, x: Tensor, lengths: list[int]) -> None:
         self._library.gelu(*_pointers(x), x.numel())

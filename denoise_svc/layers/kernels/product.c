@@ -86,7 +86,8 @@ static inline __attribute__((always_inline)) void multiply(const Tile *tile, con
     for (int r = 0; r < height; r++) {
         vector *y = (vector *)(tile->y + r * tile->stride);
 #pragma GCC unroll 4
-        for (int v = 0; v < VECTORS; v++) y[v] = scale ? y[v] + sums[r][v] * *scale : bias ? sums[r][v] + bias[v] : sums[r][v];
+        for (int v = 0; v < VECTORS; v++)
+            y[v] = scale ? y[v] + sums[r][v] * *scale : bias ? sums[r][v] + bias[v] : sums[r][v];
     }
 }
 
@@ -131,14 +132,16 @@ static void multiply_block(const Product *p, int64_t top, int64_t bottom, int64_
         int64_t depth = MIN(DEPTH, inputs - first);
         const float *block = p->weights + left * inputs + first * columns, *next = block + depth * columns;
         const float *bias = first + depth == inputs ? p->bias : 0;
-        Tile tile = {.next_weights = next, .scale = p->scale, .depth = depth, .stride = p->y_stride, .resume = first > 0};
+        Tile tile = {.next_weights = next, .scale = p->scale, .depth = depth, .stride = p->y_stride};
+        tile.resume = first > 0;
         for (int64_t t = top; t < bottom; t++) {
             int64_t height = MIN(TILE_ROWS, p->rows - t * TILE_ROWS);
             if (!p->packed) pack(p, t, first, own);
             tile.rows = p->packed ? p->packed + (first / DEPTH * tiles + t) * TILE : own;
             for (int64_t c = 0; c < columns; c += PANEL) {
                 int64_t next_row = TILE_ROWS + c / PANEL % TILE_ROWS;
-                tile.next_rows = p->packed ? tile.rows + next_row * ROW : p->x + (t * TILE_ROWS + next_row) * p->x_stride + first;
+                const float *unpacked = p->x + (t * TILE_ROWS + next_row) * p->x_stride + first;
+                tile.next_rows = p->packed ? tile.rows + next_row * ROW : unpacked;
                 tile.weights = block + c * depth;
                 tile.bias = bias ? bias + left + c : 0;
                 tile.y = p->y + t * TILE_ROWS * p->y_stride + left + c;

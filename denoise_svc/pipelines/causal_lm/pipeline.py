@@ -14,7 +14,7 @@ from denoise_svc.pipelines.causal_lm.stock import Stock
 from denoise_svc.text import Writer, choose_tokens
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
-from flowtick.device import Placement
+from flowtick.device import Placement, avoid_attention_plans
 from flowtick.errors import invalid, quote
 from flowtick.options import DenoiserOptions
 from flowtick.pipeline import DenoiserHalf, Job, State
@@ -32,6 +32,7 @@ class TextState(State):
 class Pipeline(DenoiserHalf[TextState]):
     def __init__(self, checkpoint: Checkpoint, placement: Placement, options: DenoiserOptions) -> None:
         super().__init__(checkpoint, placement, options)
+        avoid_attention_plans()
         self.model, self.tokenizer = _load(checkpoint, placement)
         config, generation = self.model.config.get_text_config(), self.model.generation_config
         self.context = getattr(config, "max_position_embeddings", None) or sys.maxsize

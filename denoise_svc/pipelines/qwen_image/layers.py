@@ -15,6 +15,7 @@ from denoise_svc.layers.lora_formats import own_name, require_floats
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
 from flowtick.errors import invalid, quote
+from flowtick.host_copy import HostCopy
 
 # The checkpoint's modules that are held as one, stacked in this order.
 _FUSED = {
@@ -27,7 +28,7 @@ _FUSED = {
 }
 # The layers that see only the timestep.
 MODULATION = re.compile(r"_mod\.1|^time_text_embed\.|^norm_out\.")
-_UNSUPPORTED = ("guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope")
+_UNSUPPORTED = ("guidance_embeds", "use_additional_t_cond", "use_layer3d_rope")
 
 
 def expected_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -67,6 +68,7 @@ class Layers:
         self.kernels = kernels
         self.linears: dict[str, Linear] = {}
         self.norms: dict[str, torch.Tensor] = {}
+        self._host_copy = HostCopy()
         # Each of our layers, and the checkpoint's modules in it.
         self.parts: dict[str, list[str]] = {}
         fused = {part: name for name, parts in _FUSED.items() for part in parts}
@@ -115,26 +117,32 @@ class Layers:
         return checked
 
     def update(self, weights: Mapping[str, torch.Tensor | None], original: Callable[[str], torch.Tensor]) -> None:
-        """One layer at a time, so that an update takes little more memory than the model."""
+        """In place, or one packed layer at a time, so that an update takes little more memory than the model."""
+        self._host_copy.mark_stale()
         for name, modules in self.parts.items():
             if not any(f"{module}.{kind}" in weights for module in modules for kind in ("weight", "bias")):
                 continue
             linear = self.linears.get(name)
-            held = {"weight": linear.dense(), "bias": linear.bias} if linear else {"weight": self.norms[name].flatten()}
+            held = {"weight": linear.dense(), "bias": linear.bias} if linear else {"weight": self.norms[name].view(-1)}
             tensors = {
                 f"{module}.{kind}": part
                 for kind, whole in held.items()
                 if whole is not None
                 for module, part in zip(modules, whole.chunk(len(modules)), strict=True)
             }
-            for key in tensors.keys() & weights.keys():
-                tensors[key] = original(key) if (given := weights[key]) is None else given
-            self._put(name, tensors.__getitem__, (linear.weight if linear else self.norms[name]).device)
+            given = {key: weights[key] for key in tensors.keys() & weights.keys()}
+            changed = {key: original(key) if tensor is None else tensor for key, tensor in given.items()}
+            if linear and linear.packed:
+                self._put(name, (tensors | changed).__getitem__, linear.weight.device)
+            else:
+                self.placement.wait()  # a copy from offloaded weights may be under way
+                for key, tensor in changed.items():
+                    tensors[key].copy_(tensor)
 
     def move(self, device: torch.device) -> None:
-        for name, linear in self.linears.items():
-            if self._home(name) == self.placement.device:
-                linear.to(device)
+        resident = [linear for name, linear in self.linears.items() if self._home(name) == self.placement.device]
+        self._host_copy.modules = list(resident)
+        self._host_copy.move(device)
         self.norms = {name: norm.to(device) for name, norm in self.norms.items()}
 
     def _home(self, name: str) -> torch.device:

@@ -11,7 +11,7 @@ from denoise_svc.layers import kernels, lora_formats
 from denoise_svc.layers.lora import Adapter, Lora
 from denoise_svc.pipelines.qwen_image.group import Group, Move, kept_states
 from denoise_svc.pipelines.qwen_image.layers import Layers, reading
-from denoise_svc.pipelines.qwen_image.modulation import Modulation
+from denoise_svc.pipelines.qwen_image.modulation import Modulation, Vectors
 from denoise_svc.pipelines.qwen_image.sample import Sample
 from denoise_svc.pipelines.qwen_image.schedule import Schedules
 from denoise_svc.pipelines.qwen_image.transformer import Input, Transformer
@@ -20,6 +20,7 @@ from flowtick import parameters
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
+from flowtick.host_copy import HostCopy
 from flowtick.options import DenoiserOptions
 from flowtick.pipeline import DenoiserHalf, Job
 
@@ -35,15 +36,22 @@ Turn = tuple[Group, Sample]
 
 
 class Pipeline(DenoiserHalf[Group]):
+    layers_class = Layers
+
     def __init__(self, checkpoint: Checkpoint, placement: Placement, options: DenoiserOptions) -> None:
         super().__init__(checkpoint, placement, options)
         self._checkpoint, self._adapters = checkpoint, weakref.WeakSet[Adapter]()
         chosen = kernels.choose(placement, options.eager)
-        self.layers = Layers.load(checkpoint, placement, chosen, options.offload_modulation)
-        self.transformer, self.modulation = Transformer(self.layers), Modulation(self.layers)
+        self.layers = self.layers_class.load(checkpoint, placement, chosen, options.offload_modulation)
+        self.transformer = Transformer(self.layers, options.attention)
+        self.modulation = Modulation(self.layers)
+        self._vectors = weakref.WeakKeyDictionary[Group, Vectors]()
         self.vae = Vae(checkpoint, placement, chosen, options.vae_tile_above)
+        self._vae_on_host = HostCopy(self.vae)
         self.schedules = Schedules(checkpoint, placement.dtype)
-        self.numerics = chosen.name + (f" tiles>{options.vae_tile_above}" if options.vae_tile_above else "")
+        self.numerics = self.transformer.numerics + (
+            f" tiles>{options.vae_tile_above}" if options.vae_tile_above else ""
+        )
         size = checkpoint.config("flowtick.json").get("default_size", 1024)
         self.capabilities = pb.Capabilities(
             pipeline="qwen_image",
@@ -83,7 +91,8 @@ class Pipeline(DenoiserHalf[Group]):
         # Kept states are copied into the result. Besides: the latents, two draws of noise and an estimate.
         latents = (2 * states + 4) * rows * columns * self.capabilities.latent_channels * 4
         prompts = sum(t.nbytes + t.shape[1] * self._row_bytes() for t in job.conditioning.values())
-        return len(request.seeds) * (latents + pictures * 3 * request.height * request.width) + prompts
+        modulation = self.modulation.held_bytes(request.num_inference_steps) if self.placement.cuda else 0
+        return len(request.seeds) * (latents + pictures * 3 * request.height * request.width) + prompts + modulation
 
     def bytes_per_token(self) -> int:
         return 24 * self._row_bytes()
@@ -96,6 +105,7 @@ class Pipeline(DenoiserHalf[Group]):
         group = self.start(Job(request, "generate", {"prompt_embeds": embeds, "negative_prompt_embeds": embeds}))
         self.denoise_step([(group, 1)])
         self.decode_part(group, 1)
+        self.release(group)
 
     def start(self, job: Job) -> Group:
         request, grid = job.request, self._grid(job.request)
@@ -113,6 +123,7 @@ class Pipeline(DenoiserHalf[Group]):
             modulation_lora=self.modulation.relevant(lora),
         )
         group.begin(self.capabilities.latent_channels)
+        self._vectors[group] = Vectors(self.modulation, group.schedule.times, lora)
         return group
 
     def denoise_step(self, batch: Sequence[tuple[Group, int]]) -> list[Tensor]:
@@ -121,7 +132,7 @@ class Pipeline(DenoiserHalf[Group]):
         for together in self._passes(turns):
             inputs = []
             for group, sample in together:
-                vector = self.modulation.get(group.schedule.times, sample.step, group.modulation_lora)
+                vector = self._vectors[group].at(sample.step)
                 inputs += [Input(group.latents(sample), prompt, vector) for prompt in group.prompts]
             velocities = iter(self.transformer.velocity(inputs, together[0][0].lora))
             for group, sample in together:
@@ -163,6 +174,7 @@ class Pipeline(DenoiserHalf[Group]):
         return group.result()
 
     def release(self, group: Group) -> None:
+        del self._vectors[group]
         for sample in group.outputs:
             sample.noise.cancel()
 
@@ -172,7 +184,7 @@ class Pipeline(DenoiserHalf[Group]):
         for adapter in list(self._adapters):
             adapter.leave_device()
         self.layers.move(device)
-        self.vae.to(device)
+        self._vae_on_host.move(device)
 
     def read_adapter(self, weights: Mapping[str, Tensor], config: pb.LoraConfig) -> Adapter:
         columns = self.layers.columns()

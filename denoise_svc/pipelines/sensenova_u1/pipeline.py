@@ -13,7 +13,7 @@ from denoise_svc.pipelines.sensenova_u1.transformer import Decoder, Part, linear
 from denoise_svc.text import NOT_FINITE, Writer, choose_tokens
 from flowtick import sensenova
 from flowtick.checkpoint import Checkpoint
-from flowtick.device import Placement
+from flowtick.device import Placement, avoid_attention_plans
 from flowtick.errors import invalid
 from flowtick.options import DenoiserOptions
 from flowtick.pipeline import DenoiserHalf, Job, State
@@ -30,6 +30,7 @@ class SenseNovaState(State):
 class Pipeline(DenoiserHalf[SenseNovaState]):
     def __init__(self, checkpoint: Checkpoint, placement: Placement, options: DenoiserOptions) -> None:
         super().__init__(checkpoint, placement, options)
+        avoid_attention_plans()
         placement.require_room(checkpoint.parameters(without=("vision_model.",)))
         source = sensenova.Source(checkpoint, placement)
         self.config, self.side, self.tokenizer = source.config, source.token_side, source.tokenizer()

@@ -1,0 +1,117 @@
+"""The Triton kernels without a card: run by Triton's interpreter, and compiled for cards that are not here."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import ASTSource, make_backend  # noqa: E402
+from triton.runtime.jit import create_function_from_signature  # noqa: E402
+
+import flowtick  # noqa: E402
+from denoise_svc.layers.kernels import Kernels, check  # noqa: E402
+from denoise_svc.layers.kernels.gpu import TritonKernels  # noqa: E402
+from denoise_svc.layers.linear import Linear  # noqa: E402
+from tests.support.interpreted import SIZES  # noqa: E402
+
+
+def test_under_the_interpreter_each_kernel_matches_the_plain_one_at_published_and_odd_widths():
+    ran = subprocess.run(
+        [sys.executable, "-m", "tests.support.interpreted"],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 0, ran.stderr
+    assert set(ran.stdout.split()) == {name for name in vars(TritonKernels) if callable(vars(Kernels).get(name))}
+
+
+class Recorded(TritonKernels):
+    """Keeps each distinct build that its launches would need, as Triton's own launcher tells them apart."""
+
+    def __init__(self, capability):
+        super().__init__()
+        self.target = GPUTarget("cuda", capability, 32)
+        self.builds = {}
+
+    def check_once(self, *_):
+        pass
+
+    def kernel_call(self, kernel, arguments, keywords):
+        backend = make_backend(self.target)
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bound, specialization, options = bind(*arguments, **keywords)
+        options, signature, constants, attributes = kernel._pack_args(backend, keywords, bound, specialization, options)
+        self.builds[kernel.__name__, str(specialization)] = ASTSource(kernel, signature, constants, attributes), options
+
+    def launch(self, kernel, programs, *arguments, **constants):
+        class Launcher:
+            def __getitem__(_, grid):
+                return lambda *arguments, **keywords: self.kernel_call(kernel, arguments, keywords)
+
+        super().launch(Launcher(), programs, *arguments, **constants)
+
+
+def call_at_the_published_width(kernels, tokens, timesteps):
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
+    rows = torch.zeros(tokens, dtype=torch.int64)
+    gate, shift, scale = empty(timesteps, 3, 3072).unbind(1)
+    kernels.modulate(empty(tokens, 3072), empty(tokens, 3072), gate, shift, scale, rows)
+    kernels.modulate(empty(tokens, 3072), None, None, shift, scale, rows)
+    rope = torch.empty(tokens, 64, 2)
+    kernels.norm_rope_scatter(empty(tokens, 3, 24, 128), empty(2, 128), rope, rows, empty(3, tokens, 24, 128))
+    kernels.accumulate_gelu(Linear(empty(12288, 64)), empty(tokens, 64), empty(tokens, 12288), tokens, [tokens])
+    kernels.normalize(empty(tokens, 1, 96), empty(96))
+
+
+def test_no_count_of_tokens_or_timesteps_needs_another_build():
+    kernels = Recorded(90)
+    for tokens, timesteps in ((16, 2), (1, 1), (37, 3)):
+        call_at_the_published_width(kernels, tokens, timesteps)
+    assert len(kernels.builds) == 5
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_each_kernel_compiles_with_vector_loads_and_no_spills(capability, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kernels = Recorded(capability)
+    call_at_the_published_width(kernels, 37, 2)
+    for (name, _), (source, options) in kernels.builds.items():
+        compiled = triton.compile(source, target=kernels.target, options=options.__dict__)
+        # Only a token's one index, of 64 bits, may be read alone.
+        accesses = set(re.findall(r"\b(?:ld|st)\.global\S*", compiled.asm["ptx"])) - {"ld.global.b64"}
+        assert accesses and all(re.search(r"\.v4\.b32|\.v2\.b64", access) for access in accesses), (name, accesses)
+        (cubin := tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        print(name, usage.split()[-9:])
+        assert "STACK:0 " in usage and "LOCAL:0 " in usage, (name, usage)
+
+
+def test_a_kernel_that_computes_nothing_is_refused_at_every_call():
+    class Idle(TritonKernels):
+        def launch(self, *_, **__):
+            pass
+
+    kernels = Idle()
+    for test, (sizes, *_) in SIZES.items():
+        for _ in range(2):
+            with pytest.raises(flowtick.Error, match=f"{test.__name__} is .* away from plain PyTorch.*--eager"):
+                kernels.check_once(test, torch.ones(1, dtype=torch.bfloat16), *sizes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("test", SIZES)
+def test_on_a_card_each_kernel_matches_the_plain_one(test, dtype):
+    for sizes in SIZES[test][:2]:
+        test(TritonKernels(), check.Inputs(torch.device("cuda:0"), dtype), *sizes)
