@@ -36,7 +36,13 @@ async def main(flags: dict[str, Any]) -> None:
     with process.loading():
         from denoise_svc.service import Denoiser, load  # after the checks, since torch takes seconds to import
 
-        denoiser = Denoiser(thread, *await thread.call(load, model, options, replica))
+        pipeline, scheduler = await thread.call(load, model, options, replica)
+        denoiser = Denoiser(thread, pipeline, scheduler, flags["updates_dir"])
+    if flags["numerics"] not in (None, denoiser.numerics):
+        problem = f"this denoiser would compute with {denoiser.numerics!r}, not {flags['numerics']!r}"
+        raise invalid("numerics", f"{problem}; if its kernels failed to compile, make room in TMPDIR")
+    if flags["parent_folder"]:
+        print(f"{process.RESTART_WITH}--numerics={denoiser.numerics}", flush=True)
     await process.first_to_end(server.serve(denoiser, serving), thread.call(denoiser.runner.run, thread.watched))
 
 
@@ -45,6 +51,9 @@ if __name__ == "__main__":
     card = parser.add_mutually_exclusive_group()
     card.add_argument("--replica", type=int, default=0, metavar="N", help="use the Nth GPU, counting round")
     card.add_argument("--replica-locks", type=Path, metavar="DIR", help="take the first N that is free in this folder")
+    text = "the gateway's STATE_DIR/updates, if this machine has it: updates are then read there, and not sent"
+    parser.add_argument("--updates-dir", type=Path, metavar="DIR", help=text)
+    parser.add_argument("--numerics", metavar="TEXT", help="exit unless its kernels are these, as its pool's are")
     ModelOptions.add_flags(parser, "model")
     DenoiserOptions.add_flags(parser, "denoiser")
     process.run("denoiser", parser, main)

@@ -18,41 +18,53 @@ from flowtick.device import is_out_of_memory
 from flowtick.errors import Error
 from flowtick.pipeline import DenoiserHalf, State
 
+# Marks a call that the watchdog should time.
+Watched = Callable[[], contextlib.AbstractContextManager[None]]
 _COUNTERS = ("ticks", "tick_seconds", "model_seconds", "tokens", "offered_tokens", "samples", "out_of_memory")
 
 
 class Runner:
-    """`submit`, `cancel` and `when_idle` are for other threads. `deliver` is told which tickets have mail."""
+    """`submit`, `cancel` and `when_idle` are for other threads. `deliver` is told which tickets have output."""
 
     def __init__(
         self, pipeline: DenoiserHalf[Any], scheduler: Scheduler[Ticket], deliver: Callable[[set[Ticket]], object]
     ) -> None:
-        self.pipeline, self.scheduler, self._deliver = pipeline, scheduler, deliver
+        self.pipeline = pipeline
+        self.scheduler = scheduler
+        self._deliver = deliver
         self.states: dict[Ticket, State] = {}
         self.totals: Counter[str] = Counter(dict.fromkeys(_COUNTERS, 0))
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._barriers: list[tuple[Callable[[], None], Future[None]]] = []
-        self._mailed: set[Ticket] = set()
+        self._with_output: set[Ticket] = set()
 
     def submit(self, ticket: Ticket) -> None:
         ticket.report("queued", 0, 0, self.totals["ticks"])
-        self._inbox.put(partial(self.scheduler.add, ticket, ticket.memory))
+        self._inbox.put(partial(self.scheduler.add, ticket, ticket.memory, ticket.job.request.priority))
 
     def cancel(self, ticket: Ticket) -> None:
         self._inbox.put(partial(self._end, ticket, None))
 
     def when_idle(self, action: Callable[[], None]) -> Future[None]:
         """Run `action` once the requests that were submitted before it have ended."""
-        self._inbox.put(partial(self._barriers.append, (action, future := Future[None]())))
+        future = Future[None]()
+        self._inbox.put(partial(self._barriers.append, (action, future)))
         return future
 
-    def run(self, watched: Callable[[], contextlib.AbstractContextManager[None]]) -> NoReturn:
+    def run(self, watched: Watched) -> NoReturn:
         while True:
-            while not (self.scheduler and self._inbox.empty()):
-                self._pass_barriers()
-                self._inbox.get()()
+            self.turn(watched)
+
+    def turn(self, watched: Watched) -> None:
+        """Pass a barrier, take a message or run a tick. With none of those to do, wait for a message."""
+        if self._barriers and not self.scheduler:
+            with watched():
+                self._pass_barrier()
+        elif self.scheduler.has_work and self._inbox.empty():
             with watched(), self._timing("tick_seconds"):
                 self.tick()
+        else:
+            self._inbox.get()()
 
     def tick(self) -> None:
         self.totals["ticks"] += 1
@@ -61,10 +73,14 @@ class Runner:
         # Those whose prepare phase has just ended are among these.
         ready = {ticket: Demand(s.samples, s.tokens) for ticket, s in self.states.items() if ticket.phase == "denoise"}
         self._denoise(self.scheduler.share(ready))
-        self._send_mail()
+        self._notify()
         self._decode([ticket for ticket in self.states if ticket.phase == "decode"])
 
     def _start(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.report_start()
+        self._with_output.update(tickets)
+        self._notify()
         for ticket in tickets:
             with self._alone(ticket):
                 self.states[ticket] = self.pipeline.start(ticket.job)
@@ -98,8 +114,8 @@ class Runner:
         tokens, samples = sum(state.tokens * count for state, count in batch), sum(shares.values())
         try:
             with self._timing("model_seconds"):
-                witnesses = [witness.float().sum() for witness in self.pipeline.denoise_step(batch)]
-                sound = torch.stack(witnesses).isfinite().tolist()  # the tick's one wait for the device
+                finite_checks = [check.float().sum() for check in self.pipeline.denoise_step(batch)]
+                sound = torch.stack(finite_checks).isfinite().tolist()  # the tick's one wait for the device
         except Exception as cause:
             failure, short_of_memory = self.pipeline.placement.explain(cause), is_out_of_memory(cause)
         else:
@@ -136,7 +152,7 @@ class Runner:
         preparing = self.pipeline.prepare_steps_remaining(state)
         ticket.enter("prepare" if preparing else "denoise" if state.samples else "decode")
         if ticket.outbox:
-            self._mailed.add(ticket)
+            self._with_output.add(ticket)
 
     def _decode(self, tickets: Sequence[Ticket]) -> None:
         for ticket in tickets:
@@ -147,7 +163,7 @@ class Runner:
                     self.pipeline.placement.wait()
                     ticket.enter("done")
                     self._end(ticket, Finished(tensors, self._summary(ticket, state)))
-            self._send_mail()
+            self._notify()
 
     def _summary(self, ticket: Ticket, state: State) -> pb.Result:
         return pb.Result(
@@ -168,24 +184,25 @@ class Runner:
             except Exception as cause:
                 self.pipeline.placement.explain(cause)
         self.scheduler.remove(ticket)
+        if isinstance(outcome, Finished):
+            self.scheduler.hold_result(ticket, sum(tensor.nbytes for tensor in outcome.tensors.values()))
         if outcome is not None:
             ticket.outbox.append(outcome)
-            self._mailed.add(ticket)
+            self._with_output.add(ticket)
 
-    def _send_mail(self) -> None:
-        if self._mailed:
-            mailed, self._mailed = self._mailed, set()
-            self._deliver(mailed)
+    def _notify(self) -> None:
+        if self._with_output:
+            self._deliver(self._with_output)
+            self._with_output = set()
 
-    def _pass_barriers(self) -> None:
-        while self._barriers and not self.scheduler:
-            action, future = self._barriers.pop(0)
-            try:
-                action()
-            except Error as error:  # anything else may have left the weights half changed, and ends the process
-                future.set_exception(error)
-            else:
-                future.set_result(None)
+    def _pass_barrier(self) -> None:
+        action, future = self._barriers.pop(0)
+        try:
+            action()
+        except Error as error:  # anything else may have left the weights half changed, and ends the process
+            future.set_exception(error)
+        else:
+            future.set_result(None)
 
     @contextlib.contextmanager
     def _alone(self, ticket: Ticket) -> Iterator[None]:

@@ -11,6 +11,11 @@ _EXPRESS_SHARE = 8
 _EXPRESS_RATIO = 4
 # After running out of memory, the token budget doubles again each time that this many ticks have passed.
 _RECOVERY_TICKS = 64
+# The most urgent requests have ticks to themselves. The others get one after this many, or this many budgets' tokens.
+_URGENT_TICKS = 16
+_URGENT_BUDGETS = 3
+# The request that has waited longest for memory goes first once this many more urgent ones have passed it.
+_MOST_OVERTAKES = 8
 
 
 class Demand(NamedTuple):
@@ -18,9 +23,15 @@ class Demand(NamedTuple):
     tokens: int  # for each
 
 
-@dataclass
-class _Seat:
+class _Waiting(NamedTuple):
     memory: int
+    priority: int
+
+
+@dataclass
+class _Running:
+    memory: int
+    priority: int
     express: bool
     turn: int  # when it was last served, or else admitted
     served: bool = False
@@ -28,57 +39,122 @@ class _Seat:
 
 class Scheduler(Generic[K]):
     def __init__(self, token_budget: int, memory_budget: int) -> None:
-        self.token_budget = self._full_budget = token_budget
+        self.token_budget = token_budget
+        self._full_budget = token_budget
+        self._memory_budget = memory_budget
         # By `express`.
         self._free = {True: memory_budget // _EXPRESS_SHARE, False: memory_budget - memory_budget // _EXPRESS_SHARE}
         self.largest_request = self._free[False]
-        self.waiting: dict[K, int] = {}
-        self.running: dict[K, _Seat] = {}
-        self._turn = self._tick = self._shrunk_at = 0
+        # In order of arrival.
+        self.waiting: dict[K, _Waiting] = {}
+        self.running: dict[K, _Running] = {}
+        # Results that are finished and not yet read.
+        self._unread: dict[K, int] = {}
+        self.unread_bytes = 0
+        self._turn = 0
+        self._tick = 0
+        self._shrunk_at = 0
+        self._overtakes = 0
+        self._newcomers_first = True
+        # What the most urgent requests have had since the others' last tick.
+        self._urgent_ticks = 0
+        self._urgent_tokens = 0
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
-    def add(self, key: K, memory: int) -> None:
+    @property
+    def waits_for_readers(self) -> bool:
+        """No request starts while unread results hold more than the memory budget."""
+        return bool(self.waiting) and self.unread_bytes > self._memory_budget
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running) or (bool(self.waiting) and not self.waits_for_readers)
+
+    def add(self, key: K, memory: int, priority: int = 0) -> None:
         if memory > self.largest_request:
             raise ValueError("the request could never be admitted")
-        self.waiting[key] = memory
+        self.waiting[key] = _Waiting(memory, priority)
+
+    def hold_result(self, key: K, size: int) -> None:
+        """Count a finished request's result until `remove` is called again."""
+        self._unread[key] = size
+        self.unread_bytes += size
 
     def remove(self, key: K) -> None:
         self.waiting.pop(key, None)
-        if seat := self.running.pop(key, None):
-            self._free[seat.express] += seat.memory
+        self.unread_bytes -= self._unread.pop(key, 0)
+        running = self.running.pop(key, None)
+        if running:
+            self._free[running.express] += running.memory
 
     def admit(self) -> list[K]:
-        """The requests that memory now has room for, in order of arrival."""
-        admitted, blocker = [], None
-        for key, memory in self.waiting.items():
-            if blocker is None and memory > self._free[False]:
-                blocker = memory
-            if blocker is None or memory <= min(self._free[True], blocker // _EXPRESS_RATIO):
-                self.running[key] = seat = _Seat(memory, express=blocker is not None, turn=self._next_turn())
-                self._free[seat.express] -= memory
-                admitted.append(key)
-        for key in admitted:
+        """The requests that memory now has room for, by priority and then in order of arrival."""
+        if not self.waiting or self.waits_for_readers:
+            return []
+        oldest = next(iter(self.waiting))
+        order = sorted(self.waiting, key=lambda key: self.waiting[key].priority)
+        if self._overtakes >= _MOST_OVERTAKES:
+            order.remove(oldest)
+            order.insert(0, oldest)
+        least_urgent = max((running.priority for running in self.running.values()), default=None)
+        admitted = []
+        # The size of the first request that does not fit. Behind it, only the express memory is given out.
+        blocker = None
+        for key in order:
+            memory, priority = self.waiting[key]
+            express = blocker is not None or memory > self._free[False]
+            if express:
+                small = blocker is not None and memory <= blocker // _EXPRESS_RATIO
+                urgent = least_urgent is not None and priority < least_urgent
+                if memory > self._free[True] or not (small or urgent):
+                    blocker = memory if blocker is None else blocker
+                    continue
+            elif oldest in self.waiting:
+                self._overtakes += 1
+            if key == oldest:
+                self._overtakes = 0
             del self.waiting[key]
+            self.running[key] = _Running(memory, priority, express, self._next_turn())
+            self._free[express] -= memory
+            admitted.append(key)
         return admitted
 
     def share(self, demands: Mapping[K, Demand]) -> dict[K, int]:
-        """How many samples of each request step in this tick: one each, round after round, while tokens last.
+        """How many samples of each request step in this tick.
 
-        Ticks take turns to favour newcomers, smallest first, and those who have waited longest. The first in line
-        always runs, so a sample larger than the budget runs alone.
+        The most urgent requests run by themselves, since a short tick is what makes them quick. Among equals, ticks
+        take turns to favour newcomers, smallest first, and those who have waited longest.
         """
         self._tick += 1
         if (self._tick - self._shrunk_at) % _RECOVERY_TICKS == 0:
             self.token_budget = min(2 * self.token_budget, self._full_budget)
+        ready = [key for key, demand in demands.items() if demand.samples]
+        first = min((self.running[key].priority for key in ready), default=0)
+        urgent = [key for key in ready if self.running[key].priority == first]
+        others = [key for key in ready if self.running[key].priority != first]
+        overdue = self._urgent_ticks >= _URGENT_TICKS or self._urgent_tokens >= _URGENT_BUDGETS * self.token_budget
+        if others and overdue:
+            self._urgent_ticks = 0
+            self._urgent_tokens = 0
+            return self._fill(sorted(others, key=lambda key: self.running[key].turn), demands)
+        self._newcomers_first = not self._newcomers_first
 
         def place(key: K) -> tuple[bool, int, int]:
-            seat, demand = self.running[key], demands[key]
-            newcomer = self._tick % 2 == 0 and not seat.served
-            return not newcomer, demand.samples * demand.tokens if newcomer else 0, seat.turn
+            running = self.running[key]
+            if self._newcomers_first and not running.served:
+                return False, demands[key].samples * demands[key].tokens, running.turn
+            return True, 0, running.turn
 
-        line = sorted((key for key, demand in demands.items() if demand.samples), key=place)
+        shares = self._fill(sorted(urgent, key=place), demands)
+        if others:
+            self._urgent_ticks += 1
+            self._urgent_tokens += sum(demands[key].tokens * count for key, count in shares.items())
+        return shares
+
+    def _fill(self, line: list[K], demands: Mapping[K, Demand]) -> dict[K, int]:
+        """One sample each, round after round, while tokens last. The first always runs, however large it is."""
         shares: dict[K, int] = {}
         left = self.token_budget
         while line:
@@ -91,12 +167,14 @@ class Scheduler(Generic[K]):
                         again.append(key)
             line = again
         for key in shares:
-            self.running[key].turn, self.running[key].served = self._next_turn(), True
+            self.running[key].turn = self._next_turn()
+            self.running[key].served = True
         return shares
 
     def shrink(self, tokens: int) -> None:
         """A tick of this many tokens ran out of memory."""
-        self.token_budget, self._shrunk_at = max(tokens // 2, 1), self._tick
+        self.token_budget = max(tokens // 2, 1)
+        self._shrunk_at = self._tick
 
     def restore(self) -> None:
         """The request that could not fit has gone."""

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import time
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -16,7 +16,7 @@ from PIL import Image
 from denoise_svc.runner import Runner
 from denoise_svc.scheduler import Scheduler
 from denoise_svc.ticket import Finished, Preview, Ticket
-from denoise_svc.weights import Weights
+from denoise_svc.weights import HeldWeights
 from flowtick import parameters, png, tensors
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
@@ -26,8 +26,10 @@ from flowtick.options import DenoiserOptions, ModelOptions
 from flowtick.pipeline import DenoiserHalf, Job, find_half
 from flowtick.service import process
 from flowtick.service.channels import ACCEPTED
+from flowtick.service.lanes import LARGE_BYTES, Lanes
 from flowtick.service.logs import log
 from flowtick.service.model_thread import ModelThread
+from flowtick.service.server import read_request
 from flowtick.service.upload import Incoming
 from flowtick.v1 import stages_pb2_grpc
 
@@ -61,12 +63,22 @@ def load(model: ModelOptions, options: DenoiserOptions, replica: int) -> tuple[D
 class Denoiser:
     name = "flowtick.v1.Denoiser"
 
-    def __init__(self, thread: ModelThread, pipeline: DenoiserHalf[Any], scheduler: Scheduler[Ticket]) -> None:
-        self._thread, self._pipeline, self._scheduler = thread, pipeline, scheduler
+    def __init__(
+        self,
+        thread: ModelThread,
+        pipeline: DenoiserHalf[Any],
+        scheduler: Scheduler[Ticket],
+        updates_dir: Path | None = None,
+    ) -> None:
+        self._thread = thread
+        self._pipeline = pipeline
+        self._scheduler = scheduler
         loop = asyncio.get_running_loop()
         self.runner = Runner(pipeline, scheduler, lambda tickets: loop.call_soon_threadsafe(_wake, tickets))
-        self._weights = Weights(self.runner)
-        self._reading = ThreadPoolExecutor(1, "jobs")
+        self._weights = HeldWeights(self.runner, thread.watched, updates_dir)
+        self._reading = Lanes("jobs")
+        # The flags that change results.
+        self.numerics = " ".join(filter(None, (pipeline.numerics, "deterministic" * pipeline.placement.deterministic)))
 
     def register(self, server: grpc.aio.Server) -> None:
         stages_pb2_grpc.add_DenoiserServicer_to_server(self, server)  # type: ignore[arg-type]
@@ -74,59 +86,93 @@ class Denoiser:
     def healthy(self) -> bool:
         return self._thread.ticking()
 
-    async def Run(self, message: pb.Job, context: Any) -> None:
+    async def Run(self, _: Any, context: Any) -> None:
         began = time.monotonic()
+        message = (await read_request(context, pb.Job))[0]
         await context.send_initial_metadata(ACCEPTED)
-        job, memory = await asyncio.wrap_future(self._reading.submit(self._read, message))
+        job, memory = await self._measure(message)
         job = dataclasses.replace(job, adapter=self._weights.adapter_for(message.weights))
-        if memory > (most := self._scheduler.largest_request):
-            raise invalid(
-                "num_outputs_per_prompt" if job.request.num_outputs_per_prompt > 1 else _size_field(job.request),
-                f"the request needs {memory} bytes of state, and the denoiser has {most} for one; "
-                "ask for less, or raise --memory-budget",
-            )
+        ticket = Ticket(message.request_id, job, memory)
+        weights_version = message.weights_version
+        del message  # the job has its own copy of the tensors
         # Nothing is awaited between the check of the weights and this, so no update can come between them.
-        self.runner.submit(ticket := Ticket(message.request_id, job, memory))
+        self.runner.submit(ticket)
         try:
-            async for event in self._events(ticket, message.weights_version):
+            async for event in self._events(ticket, weights_version):
                 await context.write(event)
         finally:
             self.runner.cancel(ticket)
             seconds = round(time.monotonic() - began, 4)
             log("info", "job ended", request_id=ticket.request_id, phase=ticket.phase, seconds=seconds)
 
+    async def Check(self, message: pb.Job, context: Any) -> Empty:
+        try:
+            await self._measure(message)
+        except Exception as error:
+            # The encoder has not run. A pipeline that cannot size a job without its tensors judges it when it runs.
+            if isinstance(error, Error) or not self._pipeline.capabilities.uses_encoder:
+                raise
+        return Empty()
+
     async def Describe(self, _: Empty, context: Any) -> pb.Description:
-        placement, scheduler = self._pipeline.placement, self._scheduler
-        counters = {f"{name}_total": value for name, value in self.runner.totals.items()}
+        placement = self._pipeline.placement
+        scheduler = self._scheduler
+        counters: dict[str, float] = {f"{name}_total": value for name, value in self.runner.totals.items()}
+        counters["token_budget"] = scheduler.token_budget
+        counters["unread_bytes"] = scheduler.unread_bytes
+        counters["peak_memory_mb"] = placement.peak_megabytes()
         status = pb.StageStatus(
             healthy=self.healthy(),
             device=str(placement.device),
             pid=os.getpid(),
             active_requests=len(scheduler),
             queued_requests=len(scheduler.waiting),
-            counters={**counters, "token_budget": scheduler.token_budget, "peak_memory_mb": placement.peak_megabytes()},
+            counters=counters,
         )
-        numerics = " ".join(filter(None, (self._pipeline.numerics, "deterministic" * placement.deterministic)))
+        if scheduler.waits_for_readers:
+            status.waiting = f"callers to read {scheduler.unread_bytes} bytes of results, before it starts more"
+        elif self._weights.draining and scheduler:
+            status.waiting = f"its {len(scheduler)} request(s) to finish, before it changes its weights"
         return pb.Description(
-            status=status, capabilities=self._pipeline.capabilities, state=self._weights.state, numerics=numerics
+            status=status,
+            capabilities=self._pipeline.capabilities,
+            state=self._weights.describe(),
+            numerics=self.numerics,
+            shares_files=self._weights.updates_dir is not None,
         )
 
     async def Upload(self, _: Any, context: Any) -> pb.UploadResponse:
         return pb.UploadResponse(names=await self._weights.receive(Incoming(context)))
 
+    async def ReadShared(self, parts: Any, context: Any) -> pb.UploadResponse:
+        return pb.UploadResponse(names=await self._weights.read_shared(aiter(parts)))
+
     async def Sync(self, state: pb.StageState, context: Any) -> pb.SyncResponse:
         return pb.SyncResponse(missing=await asyncio.shield(self._weights.sync(state)))
 
+    async def _measure(self, message: pb.Job) -> tuple[Job, int]:
+        """The job and its memory, which may take a tokenizer to tell. Refuses one that could never start."""
+        job, memory = await self._reading.run(message.request.ByteSize() > LARGE_BYTES, self._read, message)
+        most = self._scheduler.largest_request
+        if memory > most:
+            raise invalid(
+                "num_outputs_per_prompt" if job.request.num_outputs_per_prompt > 1 else _size_field(job.request),
+                f"the request needs {memory} bytes of state, and the denoiser has {most} for one; "
+                "ask for less, or raise --memory-budget",
+            )
+        return job, memory
+
     def _read(self, message: pb.Job) -> tuple[Job, int]:
-        """The job and its memory, which may take a tokenizer to tell."""
         conditioning = {name: to_torch(tensors.decode(tensor, name)) for name, tensor in message.conditioning.items()}
-        return (job := Job(message.request, message.method, conditioning)), self._pipeline.memory(job)
+        # A copy of the request, because a part of a message keeps all of it in memory.
+        job = Job(parameters.without(message.request), message.method, conditioning)
+        return job, self._pipeline.memory(job)
 
     async def _events(self, ticket: Ticket, weights_version: int) -> AsyncIterator[pb.Event]:
         while True:
             while not ticket.outbox:
-                await ticket.mail.wait()
-                ticket.mail.clear()
+                await ticket.has_output.wait()
+                ticket.has_output.clear()
             item = ticket.outbox.popleft()
             if isinstance(item, Error):
                 raise item
@@ -174,7 +220,7 @@ class Denoiser:
 
 def _wake(tickets: set[Ticket]) -> None:
     for ticket in tickets:
-        ticket.mail.set()
+        ticket.has_output.set()
 
 
 def _size_field(request: pb.Request) -> str:

@@ -34,7 +34,7 @@ class Ticket:
     memory: int
     # Written by the model's thread and read by the handler. The outcome comes last.
     outbox: deque[pb.Event | Preview | Finished | Error] = field(default_factory=deque)
-    mail: asyncio.Event = field(default_factory=asyncio.Event)
+    has_output: asyncio.Event = field(default_factory=asyncio.Event)
     # The rest belongs to the model's thread.
     phase: str = "queue"
     phase_began: float = field(default_factory=time.monotonic)
@@ -48,6 +48,10 @@ class Ticket:
             now = time.monotonic()
             self.durations[self.phase] = now - self.phase_began
             self.phase, self.phase_began = phase, now
+
+    def report_start(self) -> None:
+        """An empty event, by which the gateway knows whom to suspect if this process dies."""
+        self.outbox.append(pb.Event())
 
     def report(self, phase: str, step: int, total: int, tick: int) -> None:
         if self.job.request.progress and len(self.outbox) < _MOST_EVENTS:

@@ -5,94 +5,143 @@ the jobs in flight, and new jobs are sent away until then.
 """
 
 import asyncio
-import tempfile
+import contextlib
+import re
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
-import numpy as np
+import grpc
 import torch
 
-from denoise_svc.runner import Runner
-from flowtick import tensors
+from denoise_svc.intake import Intake
+from denoise_svc.runner import Runner, Watched
 from flowtick import v1 as pb
-from flowtick.device import to_torch
-from flowtick.errors import Error, invalid, quote, unavailable
+from flowtick.errors import Error, invalid, unavailable
 from flowtick.service.upload import Incoming
 
+_UPDATE_ID = re.compile(r"[0-9a-f]{32}")
 
-class Weights:
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._pipeline = runner, runner.pipeline
-        # As it is described to the gateway, without the base map.
-        self.state = pb.StageState()
+
+class HeldWeights:
+    def __init__(self, runner: Runner, watched: Watched, updates_dir: Path | None = None) -> None:
+        self._runner = runner
+        self._pipeline = runner.pipeline
+        self._watched = watched
+        self.updates_dir = updates_dir
+        # Without the base map.
+        self._state = pb.StageState()
         self._base: dict[str, str] = {}
         self._adapters: dict[str, Any] = {}
         # Checked, by ID, and not yet part of the state.
-        self._uploads: dict[str, Any] = {}
+        self._pending: dict[str, Any] = {}
         self._turn = asyncio.Lock()
-        self._draining = False
+        self.draining = False
+
+    def describe(self) -> pb.StageState:
+        state = pb.StageState(pending=self._pending)
+        state.MergeFrom(self._state)
+        return state
 
     def adapter_for(self, key: pb.WeightsKey) -> Any:
         """A job's adapter or None, if this replica holds the weights that the job must run on."""
-        stale = key.base_id != self.state.base_id or key.adapter_id not in ("", *self._adapters)
-        if stale or self._draining or self.state.asleep:
+        stale = key.base_id != self._state.base_id or key.adapter_id not in ("", *self._adapters)
+        if stale or self.draining or self._state.asleep:
             raise unavailable("this replica holds other weights than the job's, or is asleep")
         return self._adapters.get(key.adapter_id)
 
     async def receive(self, upload: Incoming) -> list[str]:
         """Check and keep an update. Returns the checkpoint's names for the tensors of a base update."""
         header = await upload.header()
-        # A whole transformer may not fit in memory twice. The file has no name, so a crash leaves nothing behind.
-        try:
-            with tempfile.TemporaryFile() as spool:
-                async for piece in upload.data():
-                    spool.write(piece)
-                spool.write(b"\0")  # an empty file cannot be mapped
-                spool.flush()
-                # A thread of its own, whose OpenMP threads end with it: idle ones slow the model's.
-                with ThreadPoolExecutor(1) as thread:
-                    self._uploads[header.name] = await asyncio.wrap_future(thread.submit(self._check, header, spool))
-        except OSError as error:
-            raise Error(f"the denoiser cannot keep the upload ({error.strerror}); make room in its TMPDIR") from None
-        return [] if header.HasField("lora") else list(self._uploads[header.name])
+        dtype = self._pipeline.placement.dtype
+        return await self._take(header, lambda: Intake(header, dtype), Intake.feed, upload.data())
 
-    def _check(self, header: pb.WeightsHeader, spool: IO[bytes]) -> Any:
-        mapped, start, weights = np.memmap(spool, np.uint8, "c"), 0, {}
-        for spec in header.tensors:
-            data = mapped[start : (start := start + tensors.byte_size(spec, "weights"))]
-            array = np.require(data.view(tensors.DTYPES[spec.dtype]).reshape(spec.shape), requirements=["A", "E"])
-            weights[spec.name] = tensor = to_torch(array)
-            if not tensor.to(self._pipeline.placement.dtype).isfinite().all():
-                raise invalid("weights", f"{quote(spec.name)} holds NaN or infinity; nothing was changed")
-        if header.HasField("lora"):
-            return self._pipeline.read_adapter(weights, header.lora)
-        return self._pipeline.read_weights(weights)
+    async def read_shared(self, parts: AsyncIterator[pb.SharedPart]) -> list[str]:
+        """As `receive`, from the file that the gateway is writing."""
+        first = await anext(parts, pb.SharedPart())
+        if self.updates_dir is None or not _UPDATE_ID.fullmatch(first.header.name):
+            raise invalid("weights", "this denoiser reads only updates in its --updates-dir; send the bytes")
+        path = self.updates_dir / f"{first.header.name}.safetensors"
+        dtype = self._pipeline.placement.dtype
+        progress = (part.written async for part in parts)
+        return await self._take(
+            first.header, lambda: Intake(first.header, dtype, path, first.start), Intake.read_up_to, progress
+        )
 
     async def sync(self, state: pb.StageState) -> list[str]:
         """Take on the state, or return the IDs of the updates that are still needed for it."""
         async with self._turn:
             changed = {name: update for name, update in state.base.items() if self._base.get(name) != update}
             needed = {*changed.values(), *state.adapters.values()} - self._adapters.keys()
-            if missing := sorted(needed - self._uploads.keys()):
-                return missing
+            for update in self._pending.keys() - needed - set(state.pending):
+                del self._pending[update]
+            missing = needed - self._pending.keys()
+            if missing:
+                return sorted(missing)
             base: dict[str, torch.Tensor | None] = dict.fromkeys(self._base.keys() - state.base.keys())
-            base |= {name: self._uploads[update][name] for name, update in changed.items()}
-            held = self._adapters | self._uploads
-            if base or state.asleep != self.state.asleep:
-                self._draining = True
+            base |= {name: self._pending[update][name] for name, update in changed.items()}
+            if base or state.asleep != self._state.asleep:
+                self.draining = True
                 try:
                     await asyncio.wrap_future(self._runner.when_idle(lambda: self._apply(base, state.asleep)))
                 finally:
-                    self._draining = False
+                    self.draining = False
+            held = self._adapters | {update: self._pending.pop(update) for update in needed}
             self._adapters = {update: held[update] for update in state.adapters.values()}
-            self._base, self._uploads = dict(state.base), {}
+            self._base = dict(state.base)
             state.ClearField("base")
-            self.state = state
+            state.ClearField("pending")
+            self._state = state
             return []
+
+    async def _take(
+        self,
+        header: pb.WeightsHeader,
+        begin: Callable[[], Intake],
+        advance: Callable[[Intake, Any], None],
+        parts: AsyncIterator[Any],
+    ) -> list[str]:
+        # A thread of its own, whose OpenMP threads end with it: idle ones slow the model's.
+        thread = ThreadPoolExecutor(1, "update")
+
+        async def off_loop(function: Callable[..., Any], *arguments: Any) -> Any:
+            with self._watched():
+                return await asyncio.wrap_future(thread.submit(function, *arguments))
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(thread.shutdown, wait=False)
+            try:
+                intake = await off_loop(begin)
+                stack.callback(thread.submit, intake.close)
+                async for part in parts:
+                    await off_loop(advance, intake, part)
+                checked = await off_loop(self._read, header, intake)
+            except (Error, OSError, MemoryError) as error:
+                # gRPC hides the status of a call that ends while its caller is writing.
+                async for _ in parts:
+                    pass
+                raise _explain(error) from None
+        self._pending[header.name] = checked
+        return [] if header.HasField("lora") else list(checked)
+
+    def _read(self, header: pb.WeightsHeader, intake: Intake) -> Any:
+        if header.HasField("lora"):
+            return self._pipeline.read_adapter(intake.weights(), header.lora)
+        return self._pipeline.read_weights(intake.weights())
 
     def _apply(self, base: dict[str, torch.Tensor | None], asleep: bool) -> None:
         # Waking may fail for lack of memory, and must then leave everything as it was.
-        if asleep != self.state.asleep:
+        if asleep != self._state.asleep:
             self._pipeline.placement.move(self._pipeline.move, asleep)
         if base:
             self._pipeline.update_weights(base)
+
+
+def _explain(error: Exception) -> Error:
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, FileNotFoundError) and error.filename:
+        return Error("the denoiser cannot find the update; its --updates-dir must be the gateway's STATE_DIR/updates")
+    remedy = "make room in its TMPDIR" if isinstance(error, OSError) else "send less, or unload an adapter"
+    return Error(f"the denoiser cannot keep the upload ({error}); {remedy}", grpc.StatusCode.RESOURCE_EXHAUSTED)

@@ -1,15 +1,17 @@
 """The Encoder service."""
 
-import asyncio
+import copy
 import hashlib
+import operator
 import os
 import pickle
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import grpc
+import torch
 from google.protobuf.empty_pb2 import Empty
 
 from encoder_svc.cache import Cache, Tensors
@@ -21,9 +23,31 @@ from flowtick.errors import Error, unavailable
 from flowtick.options import EncoderOptions, ModelOptions
 from flowtick.pipeline import EncoderHalf, Job, find_half
 from flowtick.service.channels import ACCEPTED
+from flowtick.service.lanes import LARGE_BYTES, Lanes
 from flowtick.service.logs import log
 from flowtick.service.model_thread import ModelThread
+from flowtick.service.server import read_request
 from flowtick.v1 import stages_pb2_grpc
+
+
+def with_own_tokenizers(value: Any, depth: int = 4) -> Any:
+    """A copy that shares everything but transformers' tokenizers; or `value` itself, if it holds none."""
+    if hasattr(type(value), "convert_tokens_to_ids"):
+        return copy.deepcopy(value)
+    if not depth or isinstance(value, torch.nn.Module | type | ModuleType):
+        return value
+    if type(value) in (list, tuple):
+        items = [with_own_tokenizers(item, depth - 1) for item in value]
+        return value if all(map(operator.is_, items, value)) else type(value)(items)
+    members = value if type(value) is dict else getattr(value, "__dict__", {})
+    copies = {name: with_own_tokenizers(member, depth - 1) for name, member in members.items()}
+    if all(copies[name] is member for name, member in members.items()):
+        return value
+    if members is value:
+        return copies
+    twin = copy.copy(value)
+    vars(twin).update(copies)
+    return twin
 
 
 class Encoder:
@@ -40,8 +64,11 @@ class Encoder:
         self._served = pb.Capabilities(
             model=checkpoint.name, fingerprint=checkpoint.fingerprint, dtype=self._placement.dtype_name
         )
-        self._tokenising = ThreadPoolExecutor(1, "tokenizer")
-        self._state, self._active = pb.StageState(), 0
+        self._tokenising = Lanes("tokenizer")
+        # A tokenizer keeps its truncation and padding between calls, so two threads must not share one.
+        self._half_for_large = with_own_tokenizers(self._half)
+        self._state = pb.StageState()
+        self._active = 0
 
     def register(self, server: grpc.aio.Server) -> None:
         stages_pb2_grpc.add_EncoderServicer_to_server(self, server)  # type: ignore[arg-type]
@@ -49,7 +76,8 @@ class Encoder:
     def healthy(self) -> bool:
         return self._thread.ticking()
 
-    async def Encode(self, message: pb.Job, context: Any) -> None:
+    async def Encode(self, _: Any, context: Any) -> None:
+        message, size = await read_request(context, pb.Job)
         if self._half is None:
             raise Error("the encoder has no half of this pipeline; give it the denoiser's --pipeline")
         if self._state.asleep:
@@ -61,7 +89,9 @@ class Encoder:
         try:
             await context.send_initial_metadata(ACCEPTED)
             job = Job(message.request, message.method)
-            prompts = await asyncio.wrap_future(self._tokenising.submit(self._prompts, self._half, job, warnings))
+            large = size > LARGE_BYTES and self._half_for_large is not self._half
+            half = self._half_for_large if large else self._half
+            prompts = await self._tokenising.run(large, self._prompts, half, job, warnings)
             for prefix, (key, prompt) in prompts.items():
                 made = await self._cache.get(key, partial(self._thread.call, self._encode, self._half, prompt))
                 reply.MergeFrom(pb.Conditioning(tensors={prefix + name: tensor for name, tensor in made.items()}))
@@ -84,7 +114,8 @@ class Encoder:
     async def Sync(self, state: pb.StageState, context: Any) -> pb.SyncResponse:
         def switch() -> None:
             if self._half is not None and state.asleep != self._state.asleep:
-                self._placement.move(self._half.move, state.asleep)
+                with self._thread.watched():
+                    self._placement.move(self._half.move, state.asleep)
             self._state = state
 
         await self._thread.call(switch)

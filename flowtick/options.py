@@ -15,6 +15,7 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 TOKEN_VARIABLE = "FLOWTICK_TOKEN"
 # The token that a gateway shows its stages, where that is not its own.
 STAGE_TOKEN_VARIABLE = "FLOWTICK_STAGE_TOKEN"
+GENERATE_TOKEN_VARIABLE = "FLOWTICK_GENERATE_TOKEN"
 
 
 def flag(default: Any, text: str, *, choices: tuple[str, ...] | None = None, least: float = 1) -> Any:
@@ -58,8 +59,8 @@ class Options:
         return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls) if field.name in values})
 
     def argv(self) -> list[str]:
-        """The flags that differ from their defaults, but for the token: a command line is public."""
-        fields = [field for field in dataclasses.fields(self) if field.name != "token"]
+        """The flags that differ from their defaults, but for tokens: a command line is public."""
+        fields = [field for field in dataclasses.fields(self) if field.name not in ("token", "generate_token")]
         given = [(field.name, value) for field in fields if (value := getattr(self, field.name)) != field.default]
         return [_dashed(name) if value is True else f"{_dashed(name)}={value}" for name, value in given]
 
@@ -91,12 +92,12 @@ class ServerOptions(Options):
         object.__setattr__(self, "token", resolve_token(self.token))
 
 
-def resolve_token(token: str | None) -> str | None:
+def resolve_token(token: str | None, field: str = "token", variable: str = TOKEN_VARIABLE) -> str | None:
     """The given token, or else the environment's."""
     if token is None:
-        token = os.environ.get(TOKEN_VARIABLE) or None
+        token = os.environ.get(variable) or None
     if token is not None and not (isinstance(token, str) and token and all("!" <= c <= "~" for c in token)):
-        raise invalid("token", "must be one or more printable ASCII characters, without spaces")
+        raise invalid(field, "must be one or more printable ASCII characters, without spaces")
     return token
 
 
@@ -144,6 +145,8 @@ class Limits(Options):
     max_upload_bytes: int = flag(128 * GIB, "one adapter or weight update")
     max_result_bytes: int = flag(16 * GIB, "one result's tensors")
     max_queue: int = flag(1024, "requests in flight")
+    max_queue_bytes: int = flag(8 * GIB, "requests in flight, with their embeddings and unread results", least=MIB)
+    max_adapter_bytes: int = flag(32 * GIB, "all the loaded adapters, as they were sent")
 
 
 @dataclass(frozen=True)
@@ -151,8 +154,24 @@ class GatewayOptions(Options):
     state_dir: str | None = flag(None, "keep adapters and weight updates here across restarts (default: not kept)")
     replica_wait: float = flag(120.0, "seconds that a request waits for a missing stage to return", least=0)
     stall_timeout: float = flag(120.0, "seconds that a caller may leave a reply unread or an upload unsent", least=0.1)
-    metrics_port: int | None = flag(None, "serve the whole stack's Prometheus metrics on this port")
+    metrics_port: int | None = flag(
+        None, "serve the whole stack's Prometheus metrics on this port; 0 picks one", least=0
+    )
     log_prompts: bool = flag(False, "write prompts to the log")
+    generate_token: str | None = flag(
+        None, f"a second token, which cannot change weights, sleep or abort; or set {GENERATE_TOKEN_VARIABLE}"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.metrics_port is not None and self.metrics_port > 65535:
+            raise invalid("metrics_port", f"must be at most 65535, not {self.metrics_port}")
+        token = resolve_token(self.generate_token, "generate_token", GENERATE_TOKEN_VARIABLE)
+        object.__setattr__(self, "generate_token", token)
+
+    def check_tokens(self, server: ServerOptions) -> None:
+        if self.generate_token and server.token in (None, self.generate_token):
+            raise invalid("generate_token", "limits no one unless --token is set to something else; give both")
 
 
 @dataclass(frozen=True)
@@ -161,6 +180,7 @@ class StackOptions(Options):
     thinker: str | None = flag(None, "a causal language model that rewrites prompts for think=True, and answers text")
     encoder_device: str | None = flag(None, "where the encoder and the thinker run (default: as --device)")
     ray: str | None = flag(None, "have the Ray cluster at this address, or auto, place the stages and restart them")
+    send_updates: bool = flag(False, "send weights to the denoisers, in place of having them read the gateway's file")
 
 
 # What `flowtick serve` takes, under the headings of its help.

@@ -54,10 +54,10 @@ def decode(tensor: pb.Tensor, field: str = "tensor") -> np.ndarray:
     return np.frombuffer(data, DTYPES[tensor.dtype]).reshape(tensor.shape)
 
 
-def pieces(data: np.ndarray | bytes) -> Iterator[bytes]:
+def pieces(data: np.ndarray | bytes, size: int = CHUNK_BYTES) -> Iterator[bytes]:
     """Bytes in chunks, each copied only when it is wanted."""
     view = memoryview(data if isinstance(data, bytes) else raw(data).data)
-    return (bytes(view[start : start + CHUNK_BYTES]) for start in range(0, max(len(view), 1), CHUNK_BYTES))
+    return (bytes(view[start : start + size]) for start in range(0, max(len(view), 1), size))
 
 
 def events(arrays: Mapping[str, np.ndarray]) -> Iterator[pb.Event]:

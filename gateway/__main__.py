@@ -13,35 +13,40 @@ from flowtick.v1.stages_pb2_grpc import DenoiserStub, EncoderStub
 from gateway.discovery import Discovery
 from gateway.flow import Stages
 from gateway.pool import Pool
-from gateway.service import Gateway
+from gateway.service import GENERATE_METHODS, Gateway
 from gateway.store import Store
-from gateway.weights import Weights
+from gateway.updates import Updates
 
 STUBS = {"encoder": EncoderStub, "denoiser": DenoiserStub, "thinker": DenoiserStub}
 
 
 async def main(flags: dict[str, Any]) -> None:
-    options, limits, serving = GatewayOptions.pick(flags), Limits.pick(flags), ServerOptions.pick(flags)
+    options = GatewayOptions.pick(flags)
+    limits = Limits.pick(flags)
+    serving = ServerOptions.pick(flags)
     server.check(serving)
+    options.check_tokens(serving)
 
     def pool(role: str) -> Pool:
         targets = [target.strip() for value in flags[role] for target in value.split(",")]
         token = os.environ.get(STAGE_TOKEN_VARIABLE) or serving.token
-        return Pool(role, Discovery(role, targets, token, flags["stage_ca"]), STUBS[role], store, options.replica_wait)
+        return Pool(role, Discovery(role, targets, token, flags["stage_ca"]), STUBS[role], store, options)
 
     with contextlib.nullcontext(options.state_dir) if options.state_dir else tempfile.TemporaryDirectory() as folder:
-        store = Store(Path(folder))
+        temporary = not options.state_dir or str(Path(folder).parent) == flags["parent_folder"]
+        store = Store(Path(folder), durable=not temporary)
         stages = Stages(*map(pool, STUBS))
         denoisers = stages.denoisers
         denoisers.required_fingerprint = lambda: store.fingerprint
         stages.encoders.required_fingerprint = lambda: (
             denoisers.model.capabilities.fingerprint if denoisers.model else None
         )
-        gateway = Gateway(stages, Weights(store, denoisers, list(stages), limits.max_upload_bytes), options, limits)
-        if options.metrics_port:
+        gateway = Gateway(stages, Updates(store, denoisers, list(stages), limits), options, limits)
+        if options.metrics_port is not None:
             gateway.metrics.serve(options.metrics_port, serving)
-        serve = server.serve(gateway, serving, limits.max_request_bytes)
-        await process.first_to_end(serve, *(pool.watch() for pool in stages))
+        limited = server.LimitedToken(options.generate_token, GENERATE_METHODS) if options.generate_token else None
+        serve = server.serve(gateway, serving, limits.max_request_bytes, limited)
+        await process.first_to_end(serve, store.keep_saved(), *(pool.watch() for pool in stages))
 
 
 if __name__ == "__main__":

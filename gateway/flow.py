@@ -9,11 +9,12 @@ import numpy as np
 
 from flowtick import tensors
 from flowtick import v1 as pb
-from flowtick.errors import invalid, unavailable
+from flowtick.errors import Error, invalid, unavailable
 from flowtick.parameters import BULKY, PROMPTS, given, stop_step, wanted, without
 from gateway.admission import Admitted
+from gateway.budget import Charge
 from gateway.pool import Lease, Pool
-from gateway.weights import Weights
+from gateway.updates import Updates
 
 Send = Callable[[pb.Event], Awaitable[None]]
 
@@ -29,8 +30,14 @@ class Stages:
 
 
 class Flow:
-    def __init__(self, admitted: Admitted, request_id: str, stages: Stages, weights: Weights, send: Send) -> None:
-        self._admitted, self._stages, self._weights, self._send = admitted, stages, weights, send
+    def __init__(
+        self, admitted: Admitted, request_id: str, stages: Stages, updates: Updates, charge: Charge, send: Send
+    ) -> None:
+        self._admitted = admitted
+        self._stages = stages
+        self._updates = updates
+        self._charge = charge
+        self._send = send
         self._job = admitted.job
         self._result = pb.Result(request_id=request_id, warnings=admitted.warnings, finish_reason="stop")
 
@@ -38,7 +45,9 @@ class Flow:
         """Send every event but the result, and return that."""
         job, result = self._job, self._result
         job.request_id = result.request_id
-        result.weights_version = self._weights.state.weights_version
+        result.weights_version = self._updates.state.weights_version
+        serving = self._stages.thinkers if self._admitted.for_thinker else self._stages.denoisers
+        result.pipeline = (await serving.capabilities()).pipeline
         if self._admitted.for_thinker:
             result.MergeFrom(await self._relay(self._stages.thinkers, job))
         else:
@@ -79,52 +88,63 @@ class Flow:
         )
 
         async def attempt(lease: Lease) -> list[pb.Conditioning]:
-            call = lease.replica.call("Encode", job)
-            try:
-                await lease.start(call)
-                return [part async for part in call]
-            finally:
-                call.cancel()
+            call = await lease.start("Encode", job, self._charge.inputs)
+            lease.running = True
+            return [part async for part in call]
 
         for part in await self._stages.encoders.run(attempt, _awake, 1, job.request_id):
+            size = sum(tensors.byte_size(tensor, name) for name, tensor in part.tensors.items())
+            try:
+                self._charge.set_inputs(self._charge.inputs + size)
+            except Error:
+                if self._result.text:  # the caller will try again, and get the thinker's text again
+                    await self._send(pb.Event(restart=pb.Restart()))
+                raise
             self._job.conditioning.MergeFrom(part.tensors)
             self._result.warnings.extend(part.warnings)
 
     async def _relay(self, pool: Pool, job: pb.Job) -> pb.Result:
         """Run a job on a denoise service, and pass its events on as they come."""
-        weighted, forwarded = pool is self._stages.denoisers, False
+        weighted = pool is self._stages.denoisers
+        forwarded = False
 
         def fits(held: pb.StageState) -> bool:
             if not weighted:
                 return _awake(held)
-            key = self._weights.key(job.request)
+            key = self._updates.key(job.request)
             return _awake(held) and held.base_id == key.base_id and key.adapter_id in ("", *held.adapters.values())
 
         async def attempt(lease: Lease) -> pb.Result:
             nonlocal forwarded
             if weighted:
-                job.weights.CopyFrom(self._weights.key(job.request))
-                job.weights_version = self._weights.state.weights_version
-            call = lease.replica.call("Run", job)
-            try:
-                await lease.start(call)
-                if forwarded:
-                    await self._send(pb.Event(restart=pb.Restart()))
-                    forwarded = False
-                    if self._result.text:
-                        await self._send(pb.Event(text=self._result.text))  # the thinker's, which still stands
-                async for event in call:
-                    if (kind := event.WhichOneof("kind")) == "result":
-                        return event.result
-                    if kind in ("tensor", "image"):
-                        lease.release()
-                    forwarded = True
-                    await self._send(event)
-            finally:
-                call.cancel()
+                self._pin_weights(job)
+            call = await lease.start("Run", job, self._charge.inputs)
+            if forwarded:
+                await self._send(pb.Event(restart=pb.Restart()))
+                forwarded = False
+                if self._result.text:
+                    await self._send(pb.Event(text=self._result.text))  # the thinker's, which still stands
+            async for event in call:
+                kind = event.WhichOneof("kind")
+                if kind is None:  # the job has left the denoiser's queue
+                    lease.running = True
+                    continue
+                if kind == "result":
+                    return event.result
+                if kind in ("tensor", "image"):
+                    lease.release()
+                    self._charge.set_unread(_unread(event))
+                forwarded = True
+                await self._send(event)
             raise unavailable(f"the {pool.role} ended its reply without a result; send the request again")
 
         return await pool.run(attempt, fits, _work(job.request), job.request_id)
+
+    def _pin_weights(self, job: pb.Job) -> None:
+        job.weights.CopyFrom(self._updates.key(job.request))
+        job.weights_version = self._updates.state.weights_version
+        if job.weights.adapter_id:
+            self._result.adapter_version = self._updates.version_of(job.weights.adapter_id)
 
     async def _send_embeddings(self) -> None:
         """One copy of each, which the client broadcasts over the group."""
@@ -141,6 +161,13 @@ class Flow:
         began = time.monotonic()
         yield
         self._result.stage_durations[stage] = time.monotonic() - began
+
+
+def _unread(event: pb.Event) -> int:
+    """The bytes of a tensor or a picture that are known to be still to come."""
+    if event.HasField("image"):
+        return tensors.CHUNK_BYTES
+    return tensors.byte_size(event.tensor.spec, "tensor") - event.tensor.offset
 
 
 def _awake(held: pb.StageState) -> bool:

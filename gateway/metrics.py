@@ -1,5 +1,6 @@
 """Prometheus metrics for the whole stack. The stages' figures come with the descriptions that the gateway polls."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from flowtick import v1 as pb
 from flowtick.options import ServerOptions
+from flowtick.service.logs import log
 from flowtick.service.server import authorised, listenable
 from gateway.pool import Pool
 
@@ -18,7 +20,11 @@ _SECONDS = (0.005, 0.02, 0.1, 0.5, 2, 10, 30, 120, 600)
 
 class Metrics(Collector):
     def __init__(self, status: Callable[[], pb.Status], pools: Iterable[Pool]) -> None:
-        self._status, self._pools = status, list(pools)
+        self._status = status
+        self._pools = list(pools)
+        self._loop = asyncio.get_running_loop()
+        # Where they are served, if they are.
+        self.port = 0
         self._registry = registry = CollectorRegistry()
         self._requests = Counter("flowtick_requests", "Requests that ended", ["method", "code"], registry=registry)
         self._seconds = Histogram(
@@ -33,11 +39,22 @@ class Metrics(Collector):
         for stage, seconds in result.stage_durations.items():
             self._seconds.labels(stage).observe(seconds)
 
+    async def _snapshot(self) -> pb.Status:
+        return self._status()
+
     def collect(self) -> Iterator[Metric]:
-        status = self._status()
+        # This is the HTTP server's thread, and the state belongs to the event loop.
+        status = asyncio.run_coroutine_threadsafe(self._snapshot(), self._loop).result()
         yield GaugeMetricFamily("flowtick_active_requests", "Requests in flight", status.active_requests)
         yield GaugeMetricFamily("flowtick_queued_requests", "Requests that wait for memory", status.queued_requests)
         yield GaugeMetricFamily("flowtick_weights_version", "The stack's weights version", status.weights_version)
+        yield GaugeMetricFamily("flowtick_queue_bytes", "What the requests in flight hold", status.queue_bytes)
+        yield GaugeMetricFamily("flowtick_damaged_updates", "Stored updates that cannot be read", len(status.damaged))
+        for name in ("rank", "bytes", "version"):
+            gauge = GaugeMetricFamily(f"flowtick_adapter_{name}", f"An adapter's {name}", labels=["adapter"])
+            for adapter in status.adapter_details:
+                gauge.add_metric([adapter.name], getattr(adapter, name))
+            yield gauge
         retries = CounterMetricFamily("flowtick_retries", "Jobs that were sent again", labels=["role"])
         for pool in self._pools:
             retries.add_metric([pool.role], pool.retries)
@@ -55,7 +72,10 @@ class Metrics(Collector):
         """Over HTTP, behind the gateway's own token and certificate."""
         listenable(options.host, port, "metrics_port").close()
         server, _ = start_http_server(port, options.host, self._registry, options.tls_cert, options.tls_key)
-        if not (token := options.token):
+        self.port = server.server_port
+        log("info", "serving metrics", port=self.port)
+        token = options.token
+        if not token:
             return
         page: Any = server.get_app()
 

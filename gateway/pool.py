@@ -1,56 +1,91 @@
 """The replicas of one stage: finding them, choosing one, and running a job again when its replica is lost."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import grpc
 
 from flowtick import v1 as pb
 from flowtick.errors import Error, is_transport_failure, unavailable
+from flowtick.options import GatewayOptions
 from flowtick.service import channels
 from flowtick.service.logs import log
 from gateway.discovery import Discovery
 from gateway.replica import Replica
+from gateway.retry import Attempts, Death, Half
 from gateway.store import Store
+from gateway.waits import Waits
 
 T = TypeVar("T")
 _POLL_INTERVAL = 0.25
 _RETRY_PAUSE = 0.05
+# Seconds between tries to sync a replica that could not follow.
+_SYNC_PAUSE = 2.0
+_BULKY_BYTES = 2**20
 # A stage that is shutting down cancels the calls that it has not begun.
 _RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
-@dataclass
 class Lease:
     """One try of a job on one replica."""
 
-    replica: Replica
-    work: int
-    suspect: bool
-    changed: Callable[[], None]
-    accepted: bool = False
-    released: bool = False
+    def __init__(self, replica: Replica, work: int, half: Half | None, changed: Callable[[], None]) -> None:
+        self.replica = replica
+        self.death = replica.death
+        self._work = work
+        self._half = half
+        self._changed = changed
+        # Whether the replica has taken the job, and whether its model is at work on it.
+        self.accepted = False
+        self.running = False
+        self._released = False
+        self._call: Any = None
+        replica.load += work
+        replica.calls += 1
+        if half is not None:
+            replica.half = half
+            replica.suspects += 1
 
-    async def start(self, call: Any) -> None:
-        self.accepted = channels.ACCEPTED[0] in list(await call.initial_metadata())
+    async def start(self, method: str, job: pb.Job, size: int) -> Any:
+        """Send a job of about `size` bytes. The call that this returns ends with the lease."""
+        async with self.replica.sending if size > _BULKY_BYTES else contextlib.nullcontext():
+            self._call = self.replica.call(method, job)
+            self.accepted = channels.ACCEPTED[0] in list(await self._call.initial_metadata())
+        return self._call
 
     def release(self) -> None:
         """The model is done with the job, though a slow caller may still be reading its result."""
-        if self.released:
+        self.running = False
+        if self._released:
             return
-        self.released = True
-        self.replica.load -= self.work
-        if self.suspect:
-            self.replica.has_suspect = False
-            self.changed()
+        self._released = True
+        self.replica.load -= self._work
+        if self._half is not None:
+            self.replica.suspects -= 1
+            if not self.replica.suspects:
+                self.replica.half = None
+                self._changed()
+
+    def close(self) -> None:
+        if self._call is not None:
+            self._call.cancel()
+        self.replica.calls -= 1
+        self.release()
 
 
 class Pool:
-    def __init__(self, role: str, discovery: Discovery, stub: Any, store: Store, wait: float) -> None:
-        self.role, self.discovery = role, discovery
-        self._stub, self._store, self._wait = stub, store, wait
+    def __init__(self, role: str, discovery: Discovery, stub: Any, store: Store, options: GatewayOptions) -> None:
+        self.role = role
+        self.discovery = discovery
+        self._stub = stub
+        self._store = store
+        self._wait = options.replica_wait
+        self._stall_timeout = options.stall_timeout
+        self.waits = Waits()
+        # Requests that have no replica to go to.
+        self._stranded = 0
         self.replicas: dict[str, Replica] = {}
         # Of the first sound replica. The others must match it.
         self.model: pb.Description | None = None
@@ -62,7 +97,7 @@ class Pool:
 
     def state(self) -> pb.StageState:
         """What the replicas should hold. Only denoisers have weights that change."""
-        return self._store.state if self.role == "denoiser" else pb.StageState(asleep=self._store.state.asleep)
+        return self._store.servable() if self.role == "denoiser" else pb.StageState(asleep=self._store.state.asleep)
 
     def problem(self, replica: Replica) -> str:
         """Why a replica gets no work, whatever its weights; empty if it is sound."""
@@ -105,48 +140,53 @@ class Pool:
         request_id: str,
     ) -> T:
         """Run a job on the least loaded replica whose state `fits`, and again elsewhere if that one is lost."""
-        deaths, give_up = 0.0, None
+        attempts = Attempts(patience=self._wait + 1)
         while True:
-            # Jobs that may have killed a replica run one to a replica, so that a second death points to one of them.
-            replica = await self._choose(fits, suspect=deaths > 0)
-            lease = Lease(replica, work, deaths > 0, self._changed)
-            replica.load += work
-            replica.calls += 1
-            replica.has_suspect |= lease.suspect
+            replica = await self._choose(fits, attempts.half)
+            lease = Lease(replica, work, attempts.half, self._changed)
             try:
                 return await attempt(lease)
             except grpc.aio.AioRpcError as failure:
                 lost = is_transport_failure(failure)
                 if failure.code() not in _RETRIED and not (lost and lease.accepted):
                     raise Error.from_wire(failure) from None
-                if lost:
+                if lost and replica.death is lease.death:
                     replica.lose(failure)
+                    replica.death = Death()
                 if lost and lease.accepted:
-                    # A job whose result was on its way out is less likely to be the cause.
-                    deaths, give_up = deaths + (0.5 if lease.released else 1), None
+                    attempts.record_death(lease.death, was_running=lease.running)
             finally:
-                replica.calls -= 1
-                lease.release()
-            if deaths >= 2:
-                remedy = "see the stage's log before you send it again"
-                raise Error(f"two {self.role}s died while running this request; {remedy}", grpc.StatusCode.INTERNAL)
-            now = asyncio.get_running_loop().time()
-            if now > (give_up := give_up or now + self._wait + 1):
+                lease.close()
+            if attempts.guilty:
+                problem = f"at least two {self.role}s died while running this request, the last with no other suspect"
+                raise Error(f"{problem}; see the stage's log before you send it again", grpc.StatusCode.INTERNAL)
+            if attempts.waited_too_long(asyncio.get_running_loop().time()):
                 raise self._missing()
             self.retries += 1
-            log(
-                "warning" if lost else "debug",
-                "retrying",
-                request_id=request_id,
-                role=self.role,
-                address=replica.address,
-            )
+            level = "warning" if lost else "debug"
+            log(level, "retrying", request_id=request_id, role=self.role, address=replica.address)
             await asyncio.sleep(_RETRY_PAUSE)
 
-    async def sync(self) -> Error | None:
-        """Bring every replica that answers to the state. Returns the error of one that could not follow."""
-        replicas = self._sound()
-        await asyncio.gather(*(replica.sync(self.state, self._store) for replica in replicas))
+    async def sync(self, wait_for_drain: bool) -> Error | None:
+        """Bring every replica that answers to the state. Returns the error of one that could not follow.
+
+        Without `wait_for_drain`, one that must first finish its jobs is left to follow in its own time.
+        """
+        revision = self._store.revision
+        replicas = self.sound()
+        for replica in replicas:
+            replica.begin_sync(self.state, self._store)
+
+        def behind(replica: Replica) -> bool:
+            if not replica.syncing or replica.description is None:
+                return False
+            draining = replica.description.status.active_requests or replica.calls
+            if draining and not wait_for_drain and replica.must_drain(self.state()):
+                return False
+            return replica.revision < revision or replica.sync_error is not None
+
+        while any(map(behind, replicas)):
+            await self._change.wait()
         return next((replica.sync_error for replica in replicas if replica.sync_error), None)
 
     async def refresh(self) -> None:
@@ -158,30 +198,35 @@ class Pool:
             async for found in self.discovery.rounds():
                 known = self.replicas
                 self.replicas = {
-                    address: known.get(address) or Replica(peer, self._stub, self._changed)
+                    address: known.get(address) or Replica(peer, self._stub, self._changed, self._stall_timeout)
                     for address, peer in found.items()
                 }
                 for address in found.keys() - known.keys():
                     tasks.create_task(self._follow(self.replicas[address]))
 
     async def _follow(self, replica: Replica) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            while self.replicas.get(replica.address) is replica:
-                await replica.describe()
-                if replica.holds(self.state()):
-                    replica.sync_error = None
-                elif self.model and not (self.problem(replica) or replica.syncing.locked()):
-                    tasks.create_task(replica.sync(self.state, self._store))
-                await asyncio.sleep(_POLL_INTERVAL * (8 if replica.sync_error else 1))
-        while replica.calls:
+        while self.replicas.get(replica.address) is replica:
+            await replica.describe()
+            if replica.holds(self.state()):
+                replica.sync_error = None
+            elif self.model and not self.problem(replica) and self._worth_syncing(replica):
+                replica.begin_sync(self.state, self._store)
+            await asyncio.sleep(_SYNC_PAUSE if replica.sync_error else _POLL_INTERVAL)
+        while replica.calls or replica.syncing:
             await asyncio.sleep(_POLL_INTERVAL)
         self._logged.pop(replica.address, None)
         await replica.channel.close()
 
+    def _worth_syncing(self, replica: Replica) -> bool:
+        """Each try to wake fills a card that a trainer is using, so one that failed waits until it is needed."""
+        asleep = replica.description is not None and replica.description.state.asleep
+        failed_to_wake = replica.sync_error is not None and asleep and not self._store.state.asleep
+        return not failed_to_wake or self._stranded > 0
+
     def _changed(self) -> None:
         replicas = self.replicas.values()
         if self.model is None and all(replica.asked for replica in replicas):
-            self.model = next((replica.description for replica in self._sound()), None)
+            self.model = next((replica.description for replica in self.sound()), None)
         for replica in replicas:
             problem, before = self.problem(replica), self._logged.get(replica.address)
             if problem != before:
@@ -191,29 +236,41 @@ class Pool:
         self._change.set()
         self._change = asyncio.Event()
 
-    def _sound(self) -> list[Replica]:
+    def sound(self) -> list[Replica]:
         return [replica for replica in self.replicas.values() if not self.problem(replica)]
 
     def _usable(self) -> list[Replica]:
         """Those that hold the stack's state, or can take it on."""
-        return [replica for replica in self._sound() if not replica.sync_error] if self.model else []
+        return [replica for replica in self.sound() if not replica.sync_error] if self.model else []
 
-    async def _choose(self, fits: Callable[[pb.StageState], bool], suspect: bool) -> Replica:
+    async def _choose(self, fits: Callable[[pb.StageState], bool], half: Half | None) -> Replica:
         while True:
             # One that is draining for an update is on its way to fitting: waiting for it has no time limit.
             replicas = await self._until(lambda: self._usable() or None)
-            free = [replica for replica in replicas if not (suspect and replica.has_suspect)]
-            if free := [replica for replica in free if replica.description and fits(replica.description.state)]:
-                return min(free, key=lambda replica: replica.load)
-            await self._change.wait()
+            fitting = [replica for replica in replicas if replica.description and fits(replica.description.state)]
+            free = [replica for replica in fitting if half is None or replica.half in (None, half)]
+            if free:
+                # A half stays together, and so leaves another replica to the other half.
+                together = [replica for replica in free if half is not None and replica.half is half]
+                return min(together or free, key=lambda replica: replica.load)
+            cause = "to finish the other suspects of a crash" if fitting else "to take on the new weights, or to wake"
+            with self.waits.because(f"a request waits for a {self.role} {cause}"):
+                await self._change.wait()
 
     async def _until(self, look: Callable[[], T | None]) -> T:
+        found = look()
+        if found is not None:
+            return found
+        self._stranded += 1
         try:
-            async with asyncio.timeout(self._wait):
-                while (found := look()) is None:
-                    await self._change.wait()
+            with self.waits.because(f"a request waits up to {self._wait:g} s for a healthy {self.role}"):
+                async with asyncio.timeout(self._wait):
+                    while (found := look()) is None:
+                        await self._change.wait()
         except TimeoutError:
             raise self._missing() from None
+        finally:
+            self._stranded -= 1
         return found
 
     def _missing(self) -> Error:

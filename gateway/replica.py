@@ -11,28 +11,45 @@ from flowtick import v1 as pb
 from flowtick.errors import Error, is_transport_failure
 from flowtick.service.channels import Peer
 from flowtick.service.logs import log
+from gateway.retry import Death, Half
 from gateway.store import Store
+from gateway.transfer import Transfer
+from gateway.update_file import Damaged, Reader
 
 _DESCRIBE_TIMEOUT = 3.0
 
 
 class Replica:
-    def __init__(self, peer: Peer, stub: Any, changed: Callable[[], None]) -> None:
+    def __init__(self, peer: Peer, stub: Any, changed: Callable[[], None], stall_timeout: float) -> None:
         self.address = peer.address
         self.channel = peer.open(grpc.aio)
-        self._stub, self._metadata, self._changed = stub(self.channel), peer.metadata, changed
+        self._stub = stub(self.channel)
+        self._metadata = peer.metadata
+        self._changed = changed
+        self._stall_timeout = stall_timeout
         # None while it does not answer, with the reason in `silence`.
         self.description: pb.Description | None = None
         self.silence = "not asked yet"
         self.asked = False
         # Why it could not take on the stack's state.
         self.sync_error: Error | None = None
-        self.syncing = asyncio.Lock()
+        self._syncing: asyncio.Task[None] | None = None
+        # The store's revision that it last took on.
+        self.revision = -1
+        # Large jobs are sent one at a time: until it has arrived, each is in memory three times.
+        self.sending = asyncio.Lock()
         # The work that it was sent and has not finished, and the calls that are open.
         self.load = 0
         self.calls = 0
-        # Whether it runs a job that was on another replica when that died.
-        self.has_suspect = False
+        # The suspects that it runs, and how many of them.
+        self.half: Half | None = None
+        self.suspects = 0
+        # What its jobs will have in common if this process dies.
+        self.death = Death()
+
+    @property
+    def syncing(self) -> bool:
+        return self._syncing is not None
 
     def call(self, method: str, request: Any, timeout: float | None = None) -> Any:
         return getattr(self._stub, method)(request, metadata=self._metadata, timeout=timeout)
@@ -50,32 +67,74 @@ class Replica:
         self._changed()
 
     def holds(self, state: pb.StageState) -> bool:
+        if self.description is None or self.must_drain(state):
+            return False
+        held = self.description.state
+        same = held.weights_version == state.weights_version and held.adapters == state.adapters
+        return same and set(held.pending) <= set(state.pending)
+
+    def must_drain(self, state: pb.StageState) -> bool:
+        """Whether it can take on the state only when it has no jobs."""
         if self.description is None:
             return False
         held = self.description.state
-        return all(
-            getattr(held, name) == getattr(state, name) for name in ("weights_version", "base_id", "adapters", "asleep")
-        )
+        return held.base_id != state.base_id or held.asleep != state.asleep
 
-    async def sync(self, wanted: Callable[[], pb.StageState], store: Store) -> None:
-        """Send the state, and the updates in it that the replica lacks."""
-        async with self.syncing:
-            if self.description is None or self.holds(state := wanted()):
-                return
+    def begin_sync(self, wanted: Callable[[], pb.StageState], store: Store) -> None:
+        """Bring it to the state, and to any that follows meanwhile."""
+        if self._syncing is None:
+            self._syncing = asyncio.create_task(self._sync(wanted, store))
+
+    def transfer(self) -> Transfer:
+        shares_files = self.description is not None and self.description.shares_files
+        return Transfer(self.call, shares_files, self._stall_timeout)
+
+    async def upload(self, update: str, store: Store, digest: str) -> pb.UploadResponse:
+        """Send an update from its file. One that turns out to be damaged is marked, and raises DATA_LOSS."""
+        transfer = self.transfer()
+        try:
+            reader = await asyncio.to_thread(Reader, store.path(update))
+            await transfer.begin(update, reader.header, reader.start)
+            blocks = reader.blocks(digest or None)
+            while block := await asyncio.to_thread(next, blocks, b""):
+                await transfer.send([block])
+            return await transfer.finish()
+        except Damaged as damage:
+            store.mark_damaged(update, damage)
+            raise Error(f"the stored update {update} {damage}; send it again", grpc.StatusCode.DATA_LOSS) from None
+        except OSError as error:
+            raise Error(f"the gateway cannot read the stored update {update} ({error.strerror})") from None
+        finally:
+            transfer.cancel()
+
+    async def _sync(self, wanted: Callable[[], pb.StageState], store: Store) -> None:
+        try:
+            while self.description is not None and not self.holds(wanted()):
+                revision = store.revision
+                if await self._offer(wanted(), store):
+                    self.sync_error = None
+                    await self.describe()
+                    self.revision = revision
             self.sync_error = None
-            try:
-                while missing := (await self.call("Sync", state)).missing:
-                    for update in missing:
-                        await self.upload(update, store)
-            except grpc.RpcError as failure:
-                if not is_transport_failure(failure):
-                    self.sync_error = Error.from_wire(failure)
-            except Error as error:
-                self.sync_error = error
-            if self.sync_error:
+        except (grpc.RpcError, Error) as failure:
+            if isinstance(failure, Error) or not is_transport_failure(failure):
+                self.sync_error = failure if isinstance(failure, Error) else Error.from_wire(failure)
                 log("error", "replica cannot take on the state", address=self.address, reason=str(self.sync_error))
             await self.describe()
+        finally:
+            self._syncing = None
+            self._changed()
 
-    async def upload(self, update: str, store: Store) -> pb.UploadResponse:
-        with store.read(update) as parts:
-            return await self.call("Upload", parts)
+    async def _offer(self, state: pb.StageState, store: Store) -> bool:
+        """Whether the replica took the state. If not, it has been sent what it lacked."""
+        missing = (await self.call("Sync", state)).missing
+        for update in missing:
+            if update not in store.records:
+                continue
+            try:
+                await self.upload(update, store, store.records[update].digest)
+            except Error:
+                # The next state leaves out an update that is damaged, or was replaced meanwhile.
+                if update in store.records and update not in store.damaged:
+                    raise
+        return not missing

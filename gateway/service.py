@@ -5,6 +5,7 @@ import re
 import time
 import uuid
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
@@ -14,35 +15,49 @@ from flowtick import v1 as pb
 from flowtick.errors import Error, invalid, quote
 from flowtick.options import GatewayOptions, Limits
 from flowtick.parameters import BULKY, WRITING, given, timeout
-from flowtick.service.channels import REQUEST_ID
+from flowtick.service.channels import REQUEST_BYTES, REQUEST_ID
+from flowtick.service.lanes import Lanes
 from flowtick.service.logs import log
+from flowtick.service.server import read_request
 from flowtick.service.upload import Incoming
 from flowtick.v1 import gateway_pb2_grpc
 from gateway.admission import Admitted, admit
 from gateway.admission.fields import published
+from gateway.budget import Budget, Charge
 from gateway.flow import Flow, Stages
 from gateway.metrics import Metrics
-from gateway.weights import Weights
+from gateway.pool import Lease
+from gateway.updates import Updates
 
+# What --generate-token may call.
+GENERATE_METHODS = ("Generate", "Rollout", "Encode", "Check", "GetCapabilities", "GetStatus")
 _REQUEST_ID_FORM = re.compile(r"[!-~]{1,128}")
+_SIZE_FORM = re.compile(r"[0-9]{1,18}")
+_MAX_TAG_BYTES = 256
+_LARGE_TENSOR_BYTES = 2**20
 
 
 @dataclass(eq=False)
 class _Live:
     scope: asyncio.Timeout
+    tag: str | None
     aborted: bool = False
 
 
 class Gateway:
     name = "flowtick.v1.Gateway"
 
-    def __init__(self, stages: Stages, weights: Weights, options: GatewayOptions, limits: Limits) -> None:
-        self._stages, self._weights, self._options, self._limits = stages, weights, options, limits
+    def __init__(self, stages: Stages, updates: Updates, options: GatewayOptions, limits: Limits) -> None:
+        self._stages = stages
+        self._updates = updates
+        self._options = options
+        self._limits = limits
+        self._budget = Budget(limits.max_queue, limits.max_queue_bytes)
         self._live: set[_Live] = set()
         self._idle = asyncio.Event()
         self._idle.set()
-        # A moving average of a request's seconds, from which a full queue says when to retry.
-        self._typical_seconds = 1.0
+        # Checking a request's tensors takes several copies of them, so few are checked at a time.
+        self._admitting = Lanes("admission")
         self.metrics = Metrics(self._status, stages)
 
     def register(self, server: grpc.aio.Server) -> None:
@@ -58,19 +73,29 @@ class Gateway:
         ]
         return all(pool.ready() for pool in needed)
 
-    async def Generate(self, request: pb.Request, context: Any) -> None:
-        await self._serve("generate", request, context)
+    async def Generate(self, _: Any, context: Any) -> None:
+        await self._serve("generate", context)
 
-    async def Rollout(self, request: pb.Request, context: Any) -> None:
-        await self._serve("rollout", request, context)
+    async def Rollout(self, _: Any, context: Any) -> None:
+        await self._serve("rollout", context)
 
-    async def Encode(self, request: pb.Request, context: Any) -> None:
-        await self._serve("encode", request, context)
+    async def Encode(self, _: Any, context: Any) -> None:
+        await self._serve("encode", context)
 
     async def Check(self, asked: pb.CheckRequest, context: Any) -> pb.CheckResponse:
         if asked.method not in ("generate", "rollout", "encode"):
             raise invalid("method", f"must be generate, rollout or encode, not {quote(asked.method)}")
-        return pb.CheckResponse(warnings=(await self._admit(asked.method, asked.request)).warnings)
+        size = asked.request.ByteSize()
+        self._budget.check_size(size)
+        admitted = await self._admit(asked.method, asked.request, size)
+
+        async def attempt(lease: Lease) -> None:
+            await lease.replica.call("Check", admitted.job)
+
+        if asked.method != "encode":
+            pool = self._stages.thinkers if admitted.for_thinker else self._stages.denoisers
+            await pool.run(attempt, lambda _: True, 0, "check")
+        return pb.CheckResponse(warnings=admitted.warnings)
 
     async def GetCapabilities(self, _: Empty, context: Any) -> pb.Capabilities:
         return published(await self._stages.denoisers.capabilities(), await self._thinker(), self._limits)
@@ -81,25 +106,31 @@ class Gateway:
 
     async def LoadAdapter(self, _: Any, context: Any) -> pb.WeightsVersion:
         upload = Incoming(context, self._options.stall_timeout)
-        return pb.WeightsVersion(weights_version=await self._weights.load_adapter(upload))
+        return pb.WeightsVersion(weights_version=await self._updates.load_adapter(upload))
 
     async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Any) -> pb.WeightsVersion:
-        return pb.WeightsVersion(weights_version=await self._weights.unload_adapter(request.name))
+        return pb.WeightsVersion(weights_version=await self._updates.unload_adapter(request.name))
 
     async def UpdateWeights(self, _: Any, context: Any) -> pb.WeightsVersion:
         upload = Incoming(context, self._options.stall_timeout)
-        return pb.WeightsVersion(weights_version=await self._weights.update_base(upload))
+        return pb.WeightsVersion(weights_version=await self._updates.update_base(upload))
 
     async def Sleep(self, _: Empty, context: Any) -> Empty:
-        await self._weights.set_asleep(True, self._idle.wait)
+        await self._updates.sleep(self._idle.wait)
         return Empty()
 
     async def Wake(self, _: Empty, context: Any) -> Empty:
-        await self._weights.set_asleep(False, self._idle.wait)
+        await self._updates.wake()
         return Empty()
 
     async def AbortAll(self, _: Empty, context: Any) -> pb.AbortAllResponse:
-        ending = [live for live in self._live if not live.scope.expired()]
+        return await self._abort(list(self._live))
+
+    async def AbortTagged(self, request: pb.AbortTaggedRequest, context: Any) -> pb.AbortAllResponse:
+        return await self._abort([live for live in self._live if live.tag == request.tag])
+
+    async def _abort(self, chosen: list[_Live]) -> pb.AbortAllResponse:
+        ending = [live for live in chosen if not live.scope.expired()]
         for live in ending:
             live.aborted = True
             live.scope.reschedule(0)
@@ -108,30 +139,33 @@ class Gateway:
         return pb.AbortAllResponse(aborted=len(ending))
 
     def _status(self) -> pb.Status:
-        stages, state = [status for pool in self._stages for status in pool.statuses()], self._weights.state
-        return pb.Status(
-            active_requests=len(self._live),
-            queued_requests=sum(stage.queued_requests for stage in stages),
-            stages=stages,
-            weights_version=state.weights_version,
-            adapters=sorted(state.adapters),
-            asleep=state.asleep,
-            weights_id=self._weights.identity(),
-        )
+        status = self._updates.status()
+        status.active_requests = len(self._live)
+        status.queue_bytes = self._budget.bytes
+        status.metrics_port = self.metrics.port
+        for pool in self._stages:
+            status.stages.extend(pool.statuses())
+            status.waiting.extend(pool.waits.lines())
+        for stage in status.stages:
+            status.queued_requests += stage.queued_requests
+            if stage.waiting:
+                status.waiting.append(f"the {stage.role} at {stage.address} waits for {stage.waiting}")
+        return status
 
-    async def _serve(self, method: str, request: pb.Request, context: Any) -> None:
-        began, code = time.monotonic(), grpc.StatusCode.CANCELLED
+    async def _serve(self, method: str, context: Any) -> None:
+        began = time.monotonic()
+        code = grpc.StatusCode.CANCELLED
         request_id = dict(context.invocation_metadata()).get(REQUEST_ID) or uuid.uuid4().hex[:16]
         details: dict[str, Any] = {"method": method}
-        if self._options.log_prompts:
-            details |= {name: getattr(request, name) for name in given(request) if name.endswith("prompt")}
         try:
             if not _REQUEST_ID_FORM.fullmatch(request_id):
                 request_id = ""
                 raise invalid(REQUEST_ID, "must be 1 to 128 printable ASCII characters, without spaces")
-            result = await self._run(method, request, request_id, context)
-            result.stage_durations["total"] = seconds = time.monotonic() - began
-            self._typical_seconds += 0.05 * (seconds - self._typical_seconds)
+            self._check_awake()
+            with self._budget.enter() as charge:
+                result = await self._run(method, request_id, context, charge, details)
+            result.stage_durations["total"] = time.monotonic() - began
+            self._budget.observe(result.stage_durations["total"])
             await self._write(context, pb.Event(result=result))
             self.metrics.observe(result)
             code, details["weights_version"] = grpc.StatusCode.OK, result.weights_version
@@ -144,44 +178,62 @@ class Gateway:
             seconds = round(time.monotonic() - began, 4)
             log("info", "request ended", request_id=request_id, code=code.name, seconds=seconds, **details)
 
-    async def _run(self, method: str, request: pb.Request, request_id: str, context: Any) -> pb.Result:
-        self._check_room()
-        live = _Live(asyncio.timeout(timeout(request)))
+    async def _run(
+        self, method: str, request_id: str, context: Any, charge: Charge, details: dict[str, Any]
+    ) -> pb.Result:
+        request = await self._read(context, charge)
+        if self._options.log_prompts:
+            details |= {name: getattr(request, name) for name in given(request) if name.endswith("prompt")}
+        self._check_awake()
+        seconds = timeout(request)
+        live = _Live(asyncio.timeout(seconds), request.tag if request.HasField("tag") else None)
         try:
             async with live.scope:
                 self._live.add(live)
                 self._idle.clear()
-                admitted = await self._admit(method, request)
-                flow = Flow(
-                    admitted, request_id, self._stages, self._weights, lambda event: self._write(context, event)
-                )
-                return await flow.run()
+                admitted = await self._admit(method, request, charge.inputs)
+                del request  # the job has its own copy of the tensors
+                send = partial(self._write, context)
+                return await Flow(admitted, request_id, self._stages, self._updates, charge, send).run()
         except TimeoutError:
             if live.aborted:
                 raise Error("abort_all ended this request; send it again if needed", grpc.StatusCode.ABORTED) from None
-            message = f"timeout: the request took over {request.timeout:g} s; allow longer"
+            message = f"timeout: the request took over {seconds:g} s; allow longer"
             raise Error(message, grpc.StatusCode.DEADLINE_EXCEEDED, "timeout") from None
         finally:
             self._live.discard(live)
             if not self._live:
                 self._idle.set()
 
-    def _check_room(self) -> None:
-        if self._weights.asleep:
-            raise Error("the stack is asleep; call wake() first", grpc.StatusCode.FAILED_PRECONDITION)
-        if len(self._live) >= (most := self._limits.max_queue):
-            wait = min(max(self._typical_seconds / most, 0.1), 30.0)
-            message = f"the queue is full, at {most} requests; retry in {wait:.1f} s, or raise --max-queue"
-            raise Error(message, grpc.StatusCode.RESOURCE_EXHAUSTED, retry_after=wait)
+    async def _read(self, context: Any, charge: Charge) -> pb.Request:
+        announced = dict(context.invocation_metadata()).get(REQUEST_BYTES, "0")
+        if not _SIZE_FORM.fullmatch(announced):
+            raise invalid(REQUEST_BYTES, "must be the request's size in digits; or leave it out")
+        charge.set_inputs(int(announced))
+        try:
+            async with asyncio.timeout(self._options.stall_timeout):
+                request, size = await read_request(context, pb.Request)
+        except TimeoutError:
+            message = f"the request took over {self._options.stall_timeout:g} s to arrive; raise --stall-timeout"
+            raise Error(message, grpc.StatusCode.DEADLINE_EXCEEDED) from None
+        charge.set_inputs(size)
+        return request
 
-    async def _admit(self, method: str, request: pb.Request) -> Admitted:
+    def _check_awake(self) -> None:
+        if self._updates.asleep:
+            raise Error("the stack is asleep; call wake() first", grpc.StatusCode.FAILED_PRECONDITION)
+
+    async def _admit(self, method: str, request: pb.Request, size: int) -> Admitted:
+        if len(request.tag.encode()) > _MAX_TAG_BYTES:
+            raise invalid("tag", f"is over {_MAX_TAG_BYTES} bytes; give a shorter one")
         pipeline = await self._stages.denoisers.capabilities()
+        names = set(given(request))
         # A request that has no use for the thinker does not wait for it.
-        writes = not {*WRITING, "modalities"}.isdisjoint(names := given(request))
-        arguments = method, request, pipeline, await self._thinker() if writes else None, self._limits
-        bulky = not set(BULKY).isdisjoint(names)
-        admitted = await asyncio.to_thread(admit, *arguments) if bulky else admit(*arguments)
-        self._weights.key(request)  # which refuses an unknown adapter
+        thinker = await self._thinker() if names & {*WRITING, "modalities"} else None
+        check = partial(admit, method, request, pipeline, thinker, self._limits)
+        admitted = await self._admitting.run(size > _LARGE_TENSOR_BYTES, check) if names & set(BULKY) else check()
+        if method != "encode" and not admitted.for_thinker:
+            self._updates.key(request)  # which refuses an unknown adapter, and damaged weights
         return admitted
 
     async def _thinker(self) -> pb.Capabilities | None:

@@ -52,7 +52,8 @@ def ocr_prompts():
 def bare_stages():
     """An encoder and a denoiser that misbehaves on request, for gateways that tests start themselves."""
     with services.Services() as running:
-        yield running.stages()
+        # A budget that does not depend on this machine's free memory.
+        yield running.encoder(), running.denoiser(f"--memory-budget={2**40}")
 
 
 @pytest.fixture

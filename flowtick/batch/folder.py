@@ -37,7 +37,8 @@ class Folder:
     def __init__(self, path: Path, plan: Plan) -> None:
         self.path, self._plan = path, plan
         self._lock = FileLock(path / _LOCK, timeout=0)
-        self._stored: dict[str, Any] = {}
+        # What an earlier run wrote in batch.json; empty for a new folder.
+        self.stored: dict[str, Any] = {}
         self.settings: dict[str, Any] = {}
         # A digest of the settings. Each result holds it, which ties the file to this batch.
         self.id = ""
@@ -50,8 +51,8 @@ class Folder:
         except Timeout:
             raise invalid("output", f"another run is using {self.path}; wait for it, or {_ELSEWHERE}") from None
         try:
-            self._stored = self._read_settings()
-            seed = self._stored.get("seed", secrets.randbits(32)) if self._plan.seed is None else self._plan.seed
+            self.stored = self._read_settings()
+            seed = self.stored.get("seed", secrets.randbits(32)) if self._plan.seed is None else self._plan.seed
             self._agree({"format": results.FORMAT, **self._plan.settings(), "seed": seed})
         except BaseException:
             self.__exit__()
@@ -69,9 +70,11 @@ class Folder:
     def claim(self, model: str, served: dict[str, Any]) -> None:
         """Tie the folder to what the server runs. The model's name is only a label: a checkpoint may move."""
         self._agree(served)
+        self.settings = dict(self.stored or self.settings)
+        label = self.settings.pop("model", model)
         self.id = digest(self.settings)
-        self.settings["model"] = self._stored.get("model", model)
-        if not self._stored:
+        self.settings["model"] = label
+        if not self.stored:
             self.write(SETTINGS, [json.dumps(self.settings, indent=1, sort_keys=True).encode(), b"\n"])
 
     def has(self, index: int) -> bool:
@@ -126,10 +129,10 @@ class Folder:
 
     def _agree(self, settings: dict[str, Any]) -> None:
         self.settings |= {name: value for name, value in settings.items() if value is not None}
-        if not self._stored:
+        if not self.stored:
             return
-        then, now = self._stored | self._stored["parameters"], settings | settings.get("parameters", {})
-        names = {*now, *(self._stored["parameters"] if "parameters" in settings else ())} - {"parameters"}
+        then, now = self.stored | self.stored["parameters"], settings | settings.get("parameters", {})
+        names = {*now, *(self.stored["parameters"] if "parameters" in settings else ())} - {"parameters"}
         changes = [
             "the prompts or their columns differ"
             if name == "rows"

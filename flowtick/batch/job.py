@@ -1,61 +1,138 @@
 """One run of a batch: check every row, make those that the folder lacks, and list what it then holds."""
 
 import contextlib
+import time
 from collections.abc import Generator
 
 import grpc
 
+from flowtick import v1 as pb
 from flowtick.batch import listing
 from flowtick.batch.folder import Folder
 from flowtick.batch.plan import Plan
 from flowtick.client.blocking import Client
 from flowtick.client.result import Result
-from flowtick.errors import Error
+from flowtick.errors import Error, quote
+from flowtick.service.logs import log
 
 # For each denoiser. Enough to fill its ticks; more would only hold memory, and be lost to an interruption.
 _OUTPUTS_IN_FLIGHT = 64
-_FEWEST_REQUESTS, _MOST_REQUESTS = 4, 32
+_FEWEST_REQUESTS = 4
+_MOST_REQUESTS = 32
+# How a call ends when its server goes away.
+_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_MOST_PASSES = 5
+_POLL_INTERVAL = 0.25
+Outcomes = Generator[tuple[int, Result | Error], None, None]
 
 
-class Job:
-    def __init__(self, plan: Plan, folder: Folder, client: Client) -> None:
-        self._plan, self._folder, self._client = plan, folder, client
+class BatchRun:
+    def __init__(self, plan: Plan, folder: Folder, client: Client, patience: float = 120.0) -> None:
+        """`patience` is the seconds that it waits for a server that has gone away."""
+        self._plan = plan
+        self._folder = folder
+        self._client = client
+        self._patience = patience
         plan.check(client)
-        model, status = client.capabilities(), client.status()
-        self._denoisers = max(sum(stage.role == "denoiser" and stage.healthy for stage in status.stages), 1)
-        served = {name: getattr(model, name) for name in ("pipeline", "fingerprint", "dtype")}
-        served |= {"weights_id": status.weights_id or None, "thinker": model.thinker_fingerprint or None}
-        folder.claim(model.model, served | {"weights_version": status.weights_version})
+        model = client.capabilities()
+        self._status = client.status()
+        self._denoisers = max(sum(stage.role == "denoiser" and stage.healthy for stage in self._status.stages), 1)
+        self._model = _identity(model)
+        self._adapters = plan.adapters()
+        self._weights = self._weights_in(self._status)
+        served = dict(self._model)
+        if "weights_id" in folder.stored:  # a folder from before digests, which names the uploads themselves
+            served["weights_id"] = self._status.weights_id or None
+        else:
+            served |= self._weights
+        if not folder.stored:
+            served["weights_version"] = self._status.weights_version  # a label: later runs may see another
+        folder.claim(model.model, served)
         # The rows that have no result, and why.
         self.missing = {index: "not made yet" for index in range(len(plan.rows)) if not folder.has(index)}
 
-    def run(self, concurrency: int | None = None) -> Generator[tuple[int, Result | Error], None, None]:
+    def run(self, concurrency: int | None = None) -> Outcomes:
         """Each missing row, once it is saved or has failed. However this ends, the listing is brought up to date."""
-        waiting, seed = list(self.missing), self._folder.settings["seed"]
-        requests = (self._plan.request(index, seed) for index in waiting)
-        many = self._client.rollout_many if self._plan.method == "rollout" else self._client.generate_many
+        waiting = list(self.missing)
+        stopped = True
         try:
-            with contextlib.closing(many(requests, concurrency or self._concurrency())) as outcomes:
-                for position, outcome in outcomes:
-                    self._take(waiting[position], outcome)
-                    yield waiting[position], outcome
+            for number in range(1, _MOST_PASSES + 1):
+                again: list[int] | None = [] if number < _MOST_PASSES else None
+                yield from self._pass(waiting, concurrency or self._concurrency(), again)
+                if not again:
+                    break
+                waiting = sorted(again)
+            stopped = False
         finally:
-            listing.write(self._folder, self._plan.rows, self.missing)
+            listing.write(self._folder, self._plan.rows, self.missing, stopped)
 
-    def _take(self, index: int, outcome: Result | Error) -> None:
-        if isinstance(outcome, Error):
-            self.missing[index] = str(outcome)
-            if outcome.code == grpc.StatusCode.UNAVAILABLE:
-                self._client.status()  # raises if the server itself is gone, when every other row would fail too
-        elif outcome.weights_version != (version := self._folder.settings["weights_version"]):
-            change = f"the server's weights went from version {version} to {outcome.weights_version} during the run"
-            remedy = "a folder holds one version, so give another with -o"
-            raise Error(f"{change}; {remedy}", grpc.StatusCode.FAILED_PRECONDITION)
-        else:
-            self._folder.save(index, outcome)
-            del self.missing[index]
+    def _pass(self, waiting: list[int], concurrency: int, again: list[int] | None) -> Outcomes:
+        """Rows that deserve another try go into `again`, unless this pass is the last."""
+        requests = (self._plan.request(index, self._folder.settings["seed"]) for index in waiting)
+        many = self._client.rollout_many if self._plan.method == "rollout" else self._client.generate_many
+        with contextlib.closing(many(requests, concurrency)) as outcomes:
+            for position, outcome in outcomes:
+                index = waiting[position]
+                if isinstance(outcome, Result):
+                    if self._on_own_weights(index, outcome):
+                        self._folder.save(index, outcome)
+                        del self.missing[index]
+                        yield index, outcome
+                        continue
+                    outcome = Error("its weights were replaced while it ran", grpc.StatusCode.UNAVAILABLE)
+                self.missing[index] = str(outcome)
+                if outcome.code in _LOST:
+                    self._refresh()
+                if outcome.code in _LOST and again is not None:
+                    again.append(index)
+                else:
+                    yield index, outcome
+
+    def _on_own_weights(self, index: int, result: Result) -> bool:
+        """Whether the weights that made a result are still in force, and so known to be this batch's."""
+        if result.weights_version > self._status.weights_version or not self._made_by_current(index, result):
+            self._refresh()
+        return self._made_by_current(index, result)
+
+    def _made_by_current(self, index: int, result: Result) -> bool:
+        versions = {adapter.name: adapter.version for adapter in self._status.adapter_details}
+        if result.adapter_version != versions.get(self._plan.adapter(index) or ""):
+            return False
+        return self._status.base_version <= result.weights_version <= self._status.weights_version
+
+    def _refresh(self) -> None:
+        """Wait for the server if it is gone, and stop the run if it no longer has the batch's weights."""
+        deadline = time.monotonic() + self._patience
+        warned = False
+        while True:
+            try:
+                self._status = self._client.status()
+                now = _identity(self._client.capabilities()) | self._weights_in(self._status)
+                break
+            except Error as error:
+                if error.code not in _LOST or time.monotonic() >= deadline:
+                    raise
+            if not warned:
+                log("warning", f"the server does not answer; waiting up to {self._patience:g} s for it")
+                warned = True
+            time.sleep(_POLL_INTERVAL)
+        for name, then in (self._model | self._weights).items():
+            if now[name] != then:
+                change = f"the server's {name} went from {quote(then)} to {quote(now[name])} during the run"
+                remedy = "a folder holds one set of weights, so put those back, or give another with -o"
+                raise Error(f"{change}; {remedy}", grpc.StatusCode.FAILED_PRECONDITION)
+
+    def _weights_in(self, status: pb.Status) -> dict[str, object]:
+        """The content of the weights that this batch uses."""
+        used = {adapter.name: adapter.digest for adapter in status.adapter_details if adapter.name in self._adapters}
+        return {"base_weights": status.base_digest or None, "adapters": used or None}
 
     def _concurrency(self) -> int:
         first = self._plan.request(0, 0)
         outputs = len(first.get("seeds", ())) or first.get("num_outputs_per_prompt", 1)
         return self._denoisers * min(max(_OUTPUTS_IN_FLIGHT // outputs, _FEWEST_REQUESTS), _MOST_REQUESTS)
+
+
+def _identity(model: pb.Capabilities) -> dict[str, object]:
+    names = {name: getattr(model, name) for name in ("pipeline", "fingerprint", "dtype")}
+    return names | {"thinker": model.thinker_fingerprint or None}

@@ -16,8 +16,8 @@ _FROM_RESULT = ("seeds", "sde_steps", "text", "warnings", "parameters")
 _OWN_KEYS = ("index", "prompt", "file", "images", *_FROM_RESULT, "error", "columns")
 
 
-def write(folder: Folder, rows: list[Row], missing: Mapping[int, str]) -> None:
-    """`missing` says why each row that has no result has none."""
+def write(folder: Folder, rows: list[Row], missing: Mapping[int, str], stopped: bool = False) -> None:
+    """`missing` says why each row that has no result has none. A `stopped` run skips pages that have no result."""
 
     def groups(indices: range) -> Iterator[dict[str, Any]]:
         return (_group(folder, index, rows[index], missing.get(index)) for index in indices)
@@ -25,6 +25,8 @@ def write(folder: Folder, rows: list[Row], missing: Mapping[int, str]) -> None:
     folder.write(MANIFEST, map(_manifest_line, groups(range(len(rows)))))
     spans = [range(len(rows))[start : start + _ROWS_PER_PAGE] for start in range(0, len(rows), _ROWS_PER_PAGE)]
     pages = {f"index-{number}.html" if number > 1 else SHEET: span for number, span in enumerate(spans, 1)}
+    if stopped:
+        pages = {name: span for name, span in pages.items() if name == SHEET or not missing.keys() >= set(span)}
     loader = jinja2.PackageLoader("flowtick.batch", ".")
     template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("sheet.html")
     batch = {"id": folder.id, "settings": folder.settings, "pages": pages, "missing": len(missing), "plain": _plain}
@@ -48,9 +50,11 @@ def _manifest_line(group: dict[str, Any]) -> bytes:
     if clashing := {name: value for name, value in metadata.items() if name in _OWN_KEYS}:
         line["columns"] = clashing
     line |= {name: value for name, value in metadata.items() if name not in clashing}
+    text = json.dumps(line, ensure_ascii=False)
     # Some readers, str.splitlines() among them, end a line at these three.
-    breaks = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-    return _utf8(json.dumps(line, ensure_ascii=False).translate(breaks) + "\n")
+    for character in "\x85\u2028\u2029":
+        text = text.replace(character, f"\\u{ord(character):04x}")
+    return _utf8(text + "\n")
 
 
 def _plain(value: Any) -> str:

@@ -47,6 +47,13 @@ class Plan:
             flags["seed"] = int(mixed.generate_state(1)[0]) if index else seed
         return flags | own
 
+    def adapter(self, index: int) -> str | None:
+        return self.rows[index].parameters.get("adapter", self.flags.get("adapter"))
+
+    def adapters(self) -> set[str]:
+        """The names of those that any row uses."""
+        return {name for name in map(self.adapter, range(len(self.rows))) if name}
+
     def settings(self) -> dict[str, Any]:
         """Equal for equal requests, whichever format the rows came in."""
         rows = digest([_described(row.parameters) for row in self.rows])

@@ -14,7 +14,7 @@ from flowtick.errors import Error, invalid
 from flowtick.parameters import PROMPTS
 
 if TYPE_CHECKING:
-    from flowtick.batch.job import Job
+    from flowtick.batch.job import BatchRun
     from flowtick.batch.plan import Plan
 
 _READING = ("format", "encoding", "column", "metadata", "parameter")
@@ -46,7 +46,7 @@ def refuse_flags(flags: dict[str, Any]) -> None:
 
 def run(method: str, flags: dict[str, Any]) -> None:
     from flowtick.batch.folder import Folder
-    from flowtick.batch.job import Job
+    from flowtick.batch.job import BatchRun
     from flowtick.batch.listing import SHEET
 
     if (output := flags["output"]) is None or output.suffix.lower() in (".png", ".safetensors") or output.is_file():
@@ -58,7 +58,7 @@ def run(method: str, flags: dict[str, Any]) -> None:
     interrupt_on_signals()
     try:
         with Folder(output, plan) as folder, shared.connect(flags) as client:
-            _follow(job := Job(plan, folder, client), plan, flags["concurrency"], output)
+            _follow(job := BatchRun(plan, folder, client), plan, flags["concurrency"], output)
     except OSError as error:
         raise invalid("output", f"cannot be written ({error}); make room, or choose another place") from None
     say(f"contact sheet: {output / SHEET}")
@@ -88,7 +88,7 @@ def _plan(method: str, flags: dict[str, Any]) -> "Plan":
     return Plan(method, rows, parameters, seed)
 
 
-def _follow(job: "Job", plan: "Plan", concurrency: int | None, output: Path) -> None:
+def _follow(job: "BatchRun", plan: "Plan", concurrency: int | None, output: Path) -> None:
     from tqdm import tqdm
 
     total, before = len(plan.rows), len(plan.rows) - len(job.missing)

@@ -18,6 +18,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     shared.add_connection(parser, own_stack=False)
 
 
+def _adapter(adapter: pb.AdapterStatus) -> str:
+    return f"{adapter.name}: rank {adapter.rank}, {adapter.bytes:,} bytes, version {adapter.version}"
+
+
 def run(flags: dict[str, Any]) -> None:
     with shared.connect(flags) as client:
         status = client.status()
@@ -37,9 +41,14 @@ def run(flags: dict[str, Any]) -> None:
         "defaults": ", ".join(f"{name}={value}" for name, value in keywords(capabilities.defaults).items()),
         "requests": f"{status.active_requests} active, {status.queued_requests} queued" + ", asleep" * status.asleep,
         "weights": f"version {status.weights_version}",
-        "adapters": ", ".join(status.adapters) or "none",
     }
-    for name, text in rows.items():
+    lines = list(rows.items())
+    lines += [("adapters", text) for text in [*map(_adapter, status.adapter_details)] or ["none"]]
+    lines += [("damaged", text) for text in status.damaged]
+    lines += [("waiting", text) for text in status.waiting]
+    if status.metrics_port:
+        lines.append(("metrics", f"port {status.metrics_port}"))
+    for name, text in lines:
         if text:
             print(textwrap.fill(inert(text), 100, initial_indent=f"{name:<10}", subsequent_indent=" " * 10))
     for stage in status.stages:

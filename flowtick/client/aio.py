@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -37,6 +37,8 @@ class AsyncClient:
     ) -> None:
         self.address, self._queue_wait = address, queue_wait
         self._peer = Peer.of(address, token, tls)
+        self._closed = False
+        self._uploads: set[Any] = set()
 
     async def generate(self, prompt: str | None = None, **parameters: Any) -> Result:
         return await self._result("Generate", {"prompt": prompt, **parameters})
@@ -70,13 +72,13 @@ class AsyncClient:
     async def status(self) -> pb.Status:
         return await self._unary("GetStatus", Empty())
 
-    async def load_adapter(self, name: str, weights: uploads.Weights, alpha: float | None = None) -> int:
+    async def load_adapter(self, name: str, weights: uploads.WeightsSource, alpha: float | None = None) -> int:
         return await self._upload("LoadAdapter", uploads.adapter(name, weights, alpha))
 
     async def unload_adapter(self, name: str) -> int:
         return (await self._unary("UnloadAdapter", pb.UnloadAdapterRequest(name=text("name", name)))).weights_version
 
-    async def update_weights(self, weights: uploads.Weights) -> int:
+    async def update_weights(self, weights: uploads.WeightsSource) -> int:
         return await self._upload("UpdateWeights", uploads.base(weights))
 
     async def sleep(self) -> None:
@@ -85,10 +87,15 @@ class AsyncClient:
     async def wake(self) -> None:
         await self._unary("Wake", Empty())
 
-    async def abort_all(self) -> int:
+    async def abort_all(self, tag: str | None = None) -> int:
+        if tag is not None:
+            return (await self._unary("AbortTagged", pb.AbortTaggedRequest(tag=text("tag", tag)))).aborted
         return (await self._unary("AbortAll", Empty())).aborted
 
     async def close(self) -> None:
+        self._closed = True
+        for call in self._uploads:
+            call.cancel()
         await self._channel.close()
 
     async def __aenter__(self) -> Self:
@@ -105,9 +112,9 @@ class AsyncClient:
     def _stub(self) -> Any:
         return GatewayStub(self._channel)
 
-    def _start(self, method: str, request: Any, timeout: float | None = None) -> Any:
+    def _start(self, method: str, request: Any, timeout: float | None = None, metadata: tuple[Any, ...] = ()) -> Any:
         try:
-            return getattr(self._stub, method)(request, metadata=self._peer.metadata, timeout=timeout)
+            return getattr(self._stub, method)(request, metadata=self._peer.metadata + metadata, timeout=timeout)
         except grpc.aio.UsageError as error:
             raise calls.closed(error) from None
 
@@ -118,19 +125,27 @@ class AsyncClient:
             raise calls.explain(failure, self.address) from None
 
     async def _upload(self, method: str, upload: uploads.Upload) -> int:
-        async def parts() -> AsyncIterator[pb.WeightsPart]:
-            # Reading a tensor waits for a disk or a GPU.
-            source = upload.parts()
-            while part := await asyncio.to_thread(next, source, None):
-                yield part
-
-        with upload.blame():
-            return (await self._unary(method, parts())).weights_version
+        # On a blocking channel, whose own thread reads the tensors. An asynchronous one also loses the server's error
+        # when that comes in the middle of a write.
+        if self._closed:
+            raise calls.closed(ValueError("it was closed before this call"))
+        with upload.blame(), self._peer.open(grpc) as channel:
+            call = getattr(GatewayStub(channel), method).future(upload.parts(), metadata=self._peer.metadata)
+            self._uploads.add(call)
+            try:
+                return (await asyncio.to_thread(call.result)).weights_version
+            except grpc.RpcError as failure:
+                raise calls.explain(failure, self.address) from None
+            except grpc.FutureCancelledError:
+                raise calls.closed(ValueError("it was closed during an upload")) from None
+            finally:
+                self._uploads.remove(call)
+                call.cancel()
 
     async def _events(self, call: calls.Call) -> AsyncGenerator[Event, None]:
         while True:
             collector, last = Collector(), None
-            reply = self._start(call.method, *call.next_try())
+            reply = self._start(call.method, *call.next_try(), call.metadata)
             try:
                 async for message in reply:
                     if (event := collector.take(message)) and event.result:

@@ -47,7 +47,7 @@ class Stream(Iterator[Event]):
         while not switch.off.is_set():
             collector, last = Collector(), None
             request, timeout = call.next_try()
-            switch.reply = reply = _start(getattr(stub, call.method), request, peer, timeout)
+            switch.reply = reply = _start(getattr(stub, call.method), request, peer, timeout, call.metadata)
             try:
                 for message in () if switch.off.is_set() else reply:
                     if (event := collector.take(message)) and event.result:
@@ -89,9 +89,9 @@ class Stream(Iterator[Event]):
         self.close()
 
 
-def _start(method: Any, request: Any, peer: Peer, timeout: float | None = None) -> Any:
+def _start(method: Any, request: Any, peer: Peer, timeout: float | None = None, metadata: tuple[Any, ...] = ()) -> Any:
     try:
-        return method(request, metadata=peer.metadata, timeout=timeout)
+        return method(request, metadata=peer.metadata + metadata, timeout=timeout)
     except grpc.RpcError as failure:
         raise calls.explain(failure, peer.address) from None
     except ValueError as error:
@@ -160,7 +160,7 @@ class Client:
     def status(self) -> pb.Status:
         return _start(self._stub.GetStatus, Empty(), self._peer)
 
-    def load_adapter(self, name: str, weights: uploads.Weights, alpha: float | None = None) -> int:
+    def load_adapter(self, name: str, weights: uploads.WeightsSource, alpha: float | None = None) -> int:
         """Load a LoRA, or replace the one of that name, and return the new weights version.
 
         `weights` is a dict of tensors, or a safetensors file or a folder on this machine. `alpha` defaults to what the
@@ -172,7 +172,7 @@ class Client:
         request = pb.UnloadAdapterRequest(name=text("name", name))
         return _start(self._stub.UnloadAdapter, request, self._peer).weights_version
 
-    def update_weights(self, weights: uploads.Weights) -> int:
+    def update_weights(self, weights: uploads.WeightsSource) -> int:
         """Replace some or all of the transformer's weights, and return the new weights version."""
         return self._upload(self._stub.UpdateWeights, uploads.base(weights))
 
@@ -183,8 +183,10 @@ class Client:
     def wake(self) -> None:
         _start(self._stub.Wake, Empty(), self._peer)
 
-    def abort_all(self) -> int:
-        """End every caller's requests with ABORTED, and return how many there were."""
+    def abort_all(self, tag: str | None = None) -> int:
+        """End every caller's requests with ABORTED, or only those with this `tag`. Returns how many there were."""
+        if tag is not None:
+            return _start(self._stub.AbortTagged, pb.AbortTaggedRequest(tag=text("tag", tag)), self._peer).aborted
         return _start(self._stub.AbortAll, Empty(), self._peer).aborted
 
     def close(self) -> None:

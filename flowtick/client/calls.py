@@ -12,6 +12,7 @@ from flowtick import v1 as pb
 from flowtick.client import request as requests
 from flowtick.errors import Error, invalid, is_transport_failure, quote
 from flowtick.parameters import ROLLOUT_ONLY, given, timeout
+from flowtick.service.channels import REQUEST_BYTES
 
 Prompts = Iterable[str | Mapping[str, Any]]
 # Seconds past `timeout` that the gateway gets to report it, before the client gives up on its own.
@@ -31,7 +32,9 @@ class Call:
             request.progress = method is None
         if not request.HasField("output_type") and method != "Encode":
             request.output_type = "pil"
-        self._address, self._tries = address, 0
+        self.metadata = ((REQUEST_BYTES, str(request.ByteSize())),)
+        self._address = address
+        self._tries = 0
         self._timeout = timeout(request)
         self._began, self._patience = time.monotonic(), min(queue_wait, self._timeout or queue_wait)
 

@@ -18,6 +18,10 @@ from flowtick.errors import invalid, quote
 from flowtick.parameters import FIELDS, TENSORS, is_list
 
 _BITS = {FieldDescriptor.TYPE_INT32: 32, FieldDescriptor.TYPE_INT64: 64}
+# Protobuf reads 100 levels of messages, and each level of a dict takes three.
+_MAX_DEPTH = 30
+# Other libraries' keywords.
+_HINTS = {"generator": "give seed=, a whole number, in place of a torch.Generator"}
 
 
 def build(parameters: Mapping[str, Any]) -> pb.Request:
@@ -27,7 +31,7 @@ def build(parameters: Mapping[str, Any]) -> pb.Request:
         if name not in FIELDS:
             near = difflib.get_close_matches(str(name), FIELDS, 1)
             remedy = f"did you mean {near[0]}?" if near else "capabilities().parameters lists them"
-            raise invalid(str(name), f"is not a parameter; {remedy}")
+            raise invalid(str(name), f"is not a parameter; {_HINTS.get(name, remedy)}")
         if value is None:
             continue
         if name in TENSORS:
@@ -134,6 +138,13 @@ def _extra_args(value: Any) -> dict[str, Any]:
 
     if not isinstance(value, Mapping):
         raise invalid("extra_args", f"must be a dict, not {quote(value)}")
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        members = (item.values() if isinstance(item, Mapping) else item for item in level)
+        nested = {id(item): item for group in members for item in group if isinstance(item, Mapping | list | tuple)}
+        level = list(nested.values())
+    if level:
+        raise invalid("extra_args", f"is nested over {_MAX_DEPTH} levels deep; flatten it")
     try:
         encoded = json.dumps(dict(value), allow_nan=False, ensure_ascii=False, default=_plain).encode()
         return dict(json.loads(encoded, parse_int=whole))

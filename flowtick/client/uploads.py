@@ -19,7 +19,9 @@ from flowtick.checkpoint import Checkpoint
 from flowtick.client.request import real, text
 from flowtick.errors import Error, invalid, quote
 
-Weights = Mapping[str, Any] | str | os.PathLike[str]
+WeightsSource = Mapping[str, Any] | str | os.PathLike[str]
+# Each message has a cost of its own, and larger ones than this fall out of the processor's cache.
+_PIECE_BYTES = 2**19
 _ADAPTER_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 _DTYPES = {code: name for name, code in tensors.SAFETENSORS_CODES.items()}
 
@@ -47,7 +49,7 @@ class Upload:
                 # gRPC would hide an exception raised here. Ending early has the server refuse the whole upload.
                 self.failure = invalid("weights", f"{quote(spec.name)} cannot be read ({error}); give whole tensors")
                 return
-            yield from (pb.WeightsPart(data=piece) for piece in tensors.pieces(array))
+            yield from (pb.WeightsPart(data=piece) for piece in tensors.pieces(array, _PIECE_BYTES))
 
     @contextlib.contextmanager
     def blame(self) -> Iterator[None]:
@@ -58,7 +60,7 @@ class Upload:
             raise self.failure or error from None
 
 
-def base(weights: Weights) -> Upload:
+def base(weights: WeightsSource) -> Upload:
     if isinstance(weights, Mapping):
         return _from_dict(weights)
     if (path := _path(weights)).is_file():
@@ -70,7 +72,7 @@ def base(weights: Weights) -> Upload:
     return _from_files(files)[0]
 
 
-def adapter(name: str, weights: Weights, alpha: float | None) -> Upload:
+def adapter(name: str, weights: WeightsSource, alpha: float | None) -> Upload:
     upload, config = (_from_dict(weights), {}) if isinstance(weights, Mapping) else _adapter_files(_path(weights))
     upload.header.name = text("name", name)
     lora, names = upload.header.lora, [spec.name for spec in upload.header.tensors]

@@ -13,7 +13,7 @@ from pathlib import Path
 import grpc
 
 from flowtick.errors import Error
-from flowtick.service.process import FAILED, READY
+from flowtick.service.process import FAILED, READY, RESTART_WITH
 
 _ROOT = Path(__file__).parents[2]
 
@@ -32,6 +32,8 @@ class Child:
         self._role = command.role
         # Its address, once it is warm; or why it never was.
         self.ready: Future[str] = Future()
+        # What it says that its successor must be given.
+        self.restart_flags: list[str] = []
         environment = {"GRPC_VERBOSITY": "ERROR", **os.environ, **command.environment}
         if (_ROOT / "pyproject.toml").exists():  # a checkout, which may not be installed
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(_ROOT), os.environ.get("PYTHONPATH"))))
@@ -63,6 +65,8 @@ class Child:
             for line in lines:
                 if line.startswith(READY) and not self.ready.done():
                     self.ready.set_result(line.removeprefix(READY).strip())
+                elif line.startswith(RESTART_WITH) and not self.ready.done():
+                    self.restart_flags.append(line.removeprefix(RESTART_WITH).rstrip("\n"))
                 elif line.startswith(FAILED) and not self.ready.done():
                     message, code, at_fault = json.loads(line.removeprefix(FAILED))
                     self.ready.set_exception(Error(message, grpc.StatusCode[code], at_fault))

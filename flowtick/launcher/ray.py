@@ -10,6 +10,7 @@ from typing import Any
 
 from flowtick.errors import Error, invalid, quote
 from flowtick.launcher.child import Child, Command
+from flowtick.launcher.supervisor import announce
 from flowtick.service.logs import log
 
 _POLL_INTERVAL = 0.5
@@ -71,24 +72,38 @@ def places(ray: Any, commands: list[Command]) -> list[dict[str, Any]]:
     if sum(shares) > present:
         remedy = "lower --denoisers, add a node, or use --encoder-device cpu"
         raise invalid("denoisers", f"the stages need {sum(shares):g} GPUs, and the cluster has {present:g}; {remedy}")
-    # Stages without a GPU take the nodes in turn. The wish is soft, so that a stage moves if its node is lost.
-    alive = sorted((node["NodeManagerAddress"], node["NodeID"]) for node in ray.nodes() if node["Alive"])
-    nodes = itertools.cycle(node_id for _, node_id in alive)
-    strategies = ["SPREAD" if gpus else NodeAffinitySchedulingStrategy(next(nodes), soft=True) for gpus in shares]
+    alive = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"])
+    cards = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in alive}
+    # Each wish is soft, so that a stage moves if its node is lost or taken.
+    strategies = [
+        NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True) for node in assign(shares, cards)
+    ]
     return [
         {**_RESERVED, "num_gpus": gpus, "scheduling_strategy": where}
         for gpus, where in zip(shares, strategies, strict=True)
     ]
 
 
-class RayKeeper:
+def assign(shares: list[float], cards: dict[str, int]) -> list[str]:
+    """A node for each share of a GPU, given each node's cards. Stages take the nodes in turn.
+
+    The halves go to one node, where Ray puts them on one card. Apart, they would leave a denoiser waiting for ever.
+    """
+    nodes = itertools.cycle(cards)
+    rounds = range(max(cards.values()))
+    free_cards = (node for number in rounds for node, count in cards.items() if number < count)
+    shared = next(free_cards) if any(0 < share < 1 for share in shares) else ""
+    return [next(free_cards) if share == 1 else shared if share else next(nodes) for share in shares]
+
+
+class RaySupervisor:
     def __init__(self, command: Command, moved: Callable[[], None], ray: Any, place: dict[str, Any]) -> None:
         self.role, self.address = command.role, ""
         self.ready: Future[str] = Future()
         self._ray, self._moved, self._stopped = ray, moved, threading.Event()
         actor = ray.remote(max_restarts=-1, **place)(_Stage)
         self._actor = actor.remote(command, "OMP_NUM_THREADS" in os.environ)
-        self._thread = threading.Thread(target=self._keep, name=f"flowtick-{self.role}", daemon=True)
+        self._thread = threading.Thread(target=self._supervise, name=f"flowtick-{self.role}", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -96,7 +111,7 @@ class RayKeeper:
         self._thread.join()
         self._ray.kill(self._actor)
 
-    def _keep(self) -> None:
+    def _supervise(self) -> None:
         question = None
         while not self._stopped.wait(_POLL_INTERVAL):
             try:
@@ -116,4 +131,4 @@ class RayKeeper:
                 self.ready.set_result(answer)
             elif answer != self.address:
                 self.address = answer
-                self._moved()
+                announce(self._moved, self._stopped)

@@ -20,7 +20,7 @@ from flowtick.checkpoint import Checkpoint
 from flowtick.errors import invalid
 from flowtick.launcher import ray
 from flowtick.launcher.child import Command
-from flowtick.launcher.keeper import Keeper, LocalKeeper
+from flowtick.launcher.supervisor import LocalSupervisor, Supervisor
 from flowtick.service import server
 
 
@@ -44,8 +44,9 @@ class Stack:
             group.pick(flags)
         self._serving, self._layout = options.ServerOptions.pick(flags), options.StackOptions.pick(flags)
         server.check(self._serving)
-        self._stages: list[Keeper] = []
-        self._gateway: LocalKeeper | None = None
+        options.GatewayOptions.pick(flags).check_tokens(self._serving)
+        self._stages: list[Supervisor] = []
+        self._gateway: LocalSupervisor | None = None
         self._closing, self._publishing = contextlib.ExitStack(), threading.Lock()
         atexit.register(self.close)
         try:
@@ -53,7 +54,7 @@ class Stack:
             # The stages of a cluster listen beyond loopback, so they get a token even if callers need none.
             stage_token = self._serving.token or (secrets.token_urlsafe() if self._layout.ray else "")
             self._start_stages(stage_token)
-            self._gateway = LocalKeeper(self._gateway_command(stage_token), lambda: None, same_port=True)
+            self._gateway = LocalSupervisor(self._gateway_command(stage_token), lambda: None, same_port=True)
             self._closing.callback(self._gateway.stop, signal.SIGINT)
             self.address = self._gateway.ready.result()
         except BaseException:
@@ -86,14 +87,14 @@ class Stack:
         on_cards = any(place["num_gpus"] for place in places) if self._layout.ray else cards.present()
         for wave in _waves(commands, on_cards):
             for index in wave:
-                keeper: Keeper = (
-                    ray.RayKeeper(commands[index], self._publish, library, places[index])
+                supervisor: Supervisor = (
+                    ray.RaySupervisor(commands[index], self._publish, library, places[index])
                     if self._layout.ray
-                    else LocalKeeper(commands[index], self._publish)
+                    else LocalSupervisor(commands[index], self._publish)
                 )
-                self._stages.append(keeper)
-                self._closing.callback(keeper.stop)
-            for ready in wait([keeper.ready for keeper in self._stages], return_when=FIRST_EXCEPTION).done:
+                self._stages.append(supervisor)
+                self._closing.callback(supervisor.stop)
+            for ready in wait([supervisor.ready for supervisor in self._stages], return_when=FIRST_EXCEPTION).done:
                 ready.result()
         self._publish()
 
@@ -108,6 +109,10 @@ class Stack:
 
         def command(role: str, module: str, *flags: str) -> Command:
             listening = ["--port=0", f"--log-level={self._serving.log_level}"]
+            if not layout.ray:
+                listening.append(f"--parent-folder={self._folder}")
+            if role == "denoiser" and not (layout.ray or layout.send_updates):
+                listening.append(f"--updates-dir={self._state_dir() / 'updates'}")
             return Command(role, module, [*listening, *flags], {options.TOKEN_VARIABLE: token})
 
         commands = [command("encoder", "encoder_svc", *aside.argv(), *options.EncoderOptions.pick(self._flags).argv())]
@@ -118,21 +123,27 @@ class Stack:
             commands.append(command("thinker", "denoise_svc", *thinker.argv()))
         return commands
 
-    def _gateway_command(self, stage_token: str) -> Command:
+    def _state_dir(self) -> Path:
         # With a folder of its own, a gateway that is restarted keeps the adapters.
-        gateway = options.GatewayOptions.pick({"state_dir": self._folder / "state", **self._flags})
+        return Path(self._flags.get("state_dir") or self._folder / "state").absolute()
+
+    def _gateway_command(self, stage_token: str) -> Command:
+        gateway = options.GatewayOptions.pick({**self._flags, "state_dir": self._state_dir()})
         flags = [*self._serving.argv(), *gateway.argv(), *options.Limits.pick(self._flags).argv()]
-        flags += [f"--{role}=@{self._folder / role}" for role in {keeper.role for keeper in self._stages}]
+        flags += [f"--{role}=@{self._folder / role}" for role in {supervisor.role for supervisor in self._stages}]
         tokens = {options.TOKEN_VARIABLE: self._serving.token or "", options.STAGE_TOKEN_VARIABLE: stage_token}
+        tokens[options.GENERATE_TOKEN_VARIABLE] = gateway.generate_token or ""
+        flags.append(f"--parent-folder={self._folder}")
         return Command("gateway", "gateway", flags, tokens)
 
     def _publish(self) -> None:
         """Write the stages' addresses where the gateway reads them."""
         with self._publishing:
-            up = [keeper for keeper in self._stages if keeper.ready.done() and not keeper.ready.exception()]
-            for role in {keeper.role for keeper in up}:
-                addresses = [keeper.address or keeper.ready.result() for keeper in up if keeper.role == role]
-                (draft := self._folder / "draft").write_text("\n".join(addresses))
+            up = [stage for stage in self._stages if stage.ready.done() and not stage.ready.exception()]
+            for role in {stage.role for stage in up}:
+                addresses = [stage.address or stage.ready.result() for stage in up if stage.role == role]
+                draft = self._folder / "draft"
+                draft.write_text("\n".join(addresses))
                 draft.replace(self._folder / role)
 
 

@@ -11,6 +11,8 @@ from flowtick.errors import invalid, quote
 from flowtick.options import resolve_token
 
 REQUEST_ID = "x-request-id"
+# A request's size, by which a full queue can refuse it unread.
+REQUEST_BYTES = "flowtick-request-bytes"
 # Initial metadata by which a stage says that it has taken a job.
 ACCEPTED = (("flowtick-accepted", "1"),)
 # Together, on both ends, these find a frozen peer in 6 to 10 seconds.

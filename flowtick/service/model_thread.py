@@ -22,7 +22,8 @@ _LAST_WORDS = 1.0
 class ModelThread:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._busy_since: float | None = None
+        # When each watched call began. An update is checked on another thread, beside the model's.
+        self._busy_since: dict[object, float] = {}
         self._executor = ThreadPoolExecutor(1, "model")
         sys.setswitchinterval(_SWITCH_INTERVAL)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
@@ -33,15 +34,16 @@ class ModelThread:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        self._busy_since = time.monotonic()
+        call = object()
+        self._busy_since[call] = time.monotonic()
         try:
             yield
         finally:
-            self._busy_since = None
+            del self._busy_since[call]
 
     def ticking(self) -> bool:
-        since = self._busy_since
-        return since is None or time.monotonic() - since < self._timeout
+        now = time.monotonic()
+        return all(now - since < self._timeout for since in self._busy_since.copy().values())
 
     def _watch(self) -> None:
         while True:

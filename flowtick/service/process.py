@@ -7,6 +7,7 @@ import ctypes
 import gc
 import json
 import os
+import shutil
 import sys
 import threading
 import time
@@ -18,7 +19,10 @@ from flowtick.options import ServerOptions
 from flowtick.service import logs
 
 # The lines on standard output that a launcher reads.
-READY, FAILED = "ready on ", "failed "
+READY = "ready on "
+FAILED = "failed "
+# A flag that the service's successor must be given.
+RESTART_WITH = "restart with "
 # A progress bar would break up the log's lines.
 _ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -30,9 +34,10 @@ def run(
     """Parse the flags, run `main` with them, and exit. An Error becomes one sentence."""
     ServerOptions.add_flags(parser, "server")
     parser.add_argument("--parent", type=int, metavar="PID", help="exit when this process, the launcher, is gone")
+    parser.add_argument("--parent-folder", metavar="DIR", help="the launcher's temporary folder: delete it then")
     flags = vars(parser.parse_args())
     if flags["parent"]:
-        threading.Thread(target=_follow, args=(flags["parent"],), daemon=True).start()
+        threading.Thread(target=_follow, args=(flags["parent"], flags["parent_folder"]), daemon=True).start()
     for variable, value in _ENVIRONMENT.items():
         os.environ.setdefault(variable, value)
     try:
@@ -67,9 +72,11 @@ def leave(status: int) -> NoReturn:
         os._exit(status)
 
 
-def _follow(parent: int) -> None:
+def _follow(parent: int, folder: str | None) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
     leave(1)
 
 

@@ -6,11 +6,13 @@ import ipaddress
 import signal
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 import grpc
 from google.protobuf import descriptor_pool
+from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2  # noqa: F401 (reflection serves what is imported; grpcurl needs these)
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -21,6 +23,7 @@ from flowtick.service import channels
 from flowtick.service.logs import log
 from flowtick.service.process import READY
 
+M = TypeVar("M", bound=Message)
 _HEALTH_INTERVAL = 0.1
 _OPTIONS = (
     *channels.KEEPALIVE,
@@ -29,6 +32,7 @@ _OPTIONS = (
     # Past its own limit on calls not yet handed to Python, gRPC cancels them; ours says when to retry.
     ("grpc.server.max_pending_requests", 2**20),
     ("grpc.server.max_pending_requests_hard_limit", 2**20),
+    ("grpc.server_max_unrequested_time_in_server", 24 * 3600),  # seconds; by default it cancels them after 30
 )
 
 
@@ -38,6 +42,28 @@ class Service(Protocol):
     def register(self, server: grpc.aio.Server) -> None: ...
 
     def healthy(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class LimitedToken:
+    """A second token, good only for some of the service's methods."""
+
+    token: str
+    methods: Collection[str]
+
+
+async def read_request(context: Any, kind: type[M]) -> tuple[M, int]:
+    """The request of a call with a streamed reply, and its size.
+
+    Such handlers read it themselves. gRPC would read it before they could refuse it, and keep it twice until they end.
+    """
+    data = await context.read()
+    if not isinstance(data, bytes):
+        raise invalid("request", "did not arrive; send one message")
+    try:
+        return kind.FromString(data), len(data)
+    except DecodeError:
+        raise invalid("request", f"is not a {kind.__name__} message, or is nested too deeply to read") from None
 
 
 def listenable(host: str, port: int, field: str = "port") -> socket.socket:
@@ -70,10 +96,12 @@ def check(options: ServerOptions) -> grpc.ServerCredentials | None:
     return grpc.ssl_server_credentials([pair])
 
 
-async def serve(service: Service, options: ServerOptions, max_request_bytes: int = -1) -> None:
+async def serve(
+    service: Service, options: ServerOptions, max_request_bytes: int = -1, limited: LimitedToken | None = None
+) -> None:
     """Serve until SIGINT, or until SIGTERM and the end of the calls in flight."""
     limit = ("grpc.max_receive_message_length", min(max_request_bytes, 2**31 - 1))
-    server = grpc.aio.server(interceptors=[_Guard(options.token)], options=(*_OPTIONS, limit))
+    server = grpc.aio.server(interceptors=[_Guard(options.token, limited)], options=(*_OPTIONS, limit))
     checks = health.aio.HealthServicer()
     service.register(server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -128,19 +156,37 @@ def authorised(offered: str, token: str) -> bool:
 class _Guard(grpc.aio.ServerInterceptor):
     """Checks the token before a request is read, and turns our handlers' exceptions into statuses."""
 
-    def __init__(self, token: str | None) -> None:
+    def __init__(self, token: str | None, limited: LimitedToken | None) -> None:
         self._token = token
+        self._limited = limited
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        if self._token and not details.method.startswith(f"/{health.SERVICE_NAME}/"):
-            offered = dict(details.invocation_metadata).get("authorization", "")
-            if not authorised(offered, self._token):
-                return grpc.stream_stream_rpc_method_handler(_reporting(_deny))
+        refusal = self._refusal(details)
+        if refusal:
+            return grpc.stream_stream_rpc_method_handler(_reporting(refusal))
         handler = await continuation(details)
         if handler is None or not details.method.startswith("/flowtick."):
             return handler
-        kinds = ("unary_unary", "unary_stream", "stream_unary")
-        return handler._replace(**{kind: _reporting(call) for kind in kinds if (call := getattr(handler, kind))})
+        if handler.unary_stream:  # see read_request
+            return grpc.stream_stream_rpc_method_handler(
+                _reporting(handler.unary_stream), response_serializer=handler.response_serializer
+            )
+        kind = "unary_unary" if handler.unary_unary else "stream_unary"
+        return handler._replace(**{kind: _reporting(getattr(handler, kind))})
+
+    def _refusal(self, details: Any) -> Callable[..., Awaitable[None]] | None:
+        service, _, method = details.method.removeprefix("/").partition("/")
+        offered = dict(details.invocation_metadata).get("authorization", "")
+        if not self._token or service == health.SERVICE_NAME or authorised(offered, self._token):
+            return None
+        if not self._limited or not authorised(offered, self._limited.token):
+            return _deny
+        return None if service == reflection.SERVICE_NAME or method in self._limited.methods else _forbid
+
+
+async def _forbid(*_: Any) -> None:
+    message = "token: the generate token cannot change weights, sleep or abort; use the server's --token"
+    raise Error(message, grpc.StatusCode.PERMISSION_DENIED, "token")
 
 
 async def _deny(*_: Any) -> None:
@@ -154,11 +200,15 @@ def _reporting(handler: Callable[[Any, Any], Awaitable[Any]]) -> Any:
             return await handler(request, context)
         except Error as error:
             status = error.to_wire()
-        except grpc.aio.InternalError:  # the caller left in the middle of a write
-            return None
+        except grpc.aio.InternalError:
+            # The caller left in the middle of a write. After anything but a cancel, gRPC would try to send a status.
+            raise asyncio.CancelledError from None
         except Exception as error:
             log("error", "handler failed", error=error)
             status = Error(f"an unexpected {type(error).__name__}; the server's log has the details").to_wire()
-        await context.abort(*status)
+        try:
+            await context.abort(*status)
+        except grpc.aio.InternalError:
+            raise asyncio.CancelledError from None
 
     return call

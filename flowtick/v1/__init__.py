@@ -3,6 +3,7 @@
 from flowtick.v1.event_pb2 import Event, Image, Preview, Progress, Restart, Result
 from flowtick.v1.gateway_pb2 import (
     AbortAllResponse,
+    AbortTaggedRequest,
     CheckRequest,
     CheckResponse,
     LoraConfig,
@@ -12,6 +13,15 @@ from flowtick.v1.gateway_pb2 import (
     WeightsVersion,
 )
 from flowtick.v1.request_pb2 import Request
-from flowtick.v1.stages_pb2 import Conditioning, Description, Job, StageState, SyncResponse, UploadResponse, WeightsKey
-from flowtick.v1.status_pb2 import Capabilities, StageStatus, Status
+from flowtick.v1.stages_pb2 import (
+    Conditioning,
+    Description,
+    Job,
+    SharedPart,
+    StageState,
+    SyncResponse,
+    UploadResponse,
+    WeightsKey,
+)
+from flowtick.v1.status_pb2 import AdapterStatus, Capabilities, StageStatus, Status
 from flowtick.v1.tensor_pb2 import Tensor, TensorChunk, TensorSpec

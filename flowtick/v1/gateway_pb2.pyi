@@ -177,6 +177,21 @@ class WeightsVersion(google.protobuf.message.Message):
 global___WeightsVersion = WeightsVersion
 
 @typing.final
+class AbortTaggedRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TAG_FIELD_NUMBER: builtins.int
+    tag: builtins.str
+    def __init__(
+        self,
+        *,
+        tag: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tag", b"tag"]) -> None: ...
+
+global___AbortTaggedRequest = AbortTaggedRequest
+
+@typing.final
 class AbortAllResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -32,6 +32,7 @@ if _version_not_supported:
 class GatewayStub(object):
     """The public API. Errors carry a google.rpc.BadRequest that names the field, and a full queue a google.rpc.RetryInfo.
     Send a token as the metadata "authorization: Bearer TOKEN", and your own request ID as "x-request-id".
+    With a request's size as "flowtick-request-bytes", a full queue refuses it without reading it.
     """
 
     def __init__(self, channel):
@@ -100,11 +101,17 @@ class GatewayStub(object):
                 request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
                 response_deserializer=flowtick_dot_v1_dot_gateway__pb2.AbortAllResponse.FromString,
                 _registered_method=True)
+        self.AbortTagged = channel.unary_unary(
+                '/flowtick.v1.Gateway/AbortTagged',
+                request_serializer=flowtick_dot_v1_dot_gateway__pb2.AbortTaggedRequest.SerializeToString,
+                response_deserializer=flowtick_dot_v1_dot_gateway__pb2.AbortAllResponse.FromString,
+                _registered_method=True)
 
 
 class GatewayServicer(object):
     """The public API. Errors carry a google.rpc.BadRequest that names the field, and a full queue a google.rpc.RetryInfo.
     Send a token as the metadata "authorization: Bearer TOKEN", and your own request ID as "x-request-id".
+    With a request's size as "flowtick-request-bytes", a full queue refuses it without reading it.
     """
 
     def Generate(self, request, context):
@@ -171,6 +178,7 @@ class GatewayServicer(object):
 
     def Sleep(self, request, context):
         """Waits for the requests in flight, then frees the stages' device memory. Requests are refused until Wake.
+        If its caller leaves first, the sleep is called off.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -184,6 +192,13 @@ class GatewayServicer(object):
 
     def AbortAll(self, request, context):
         """Ends every request in flight with ABORTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AbortTagged(self, request, context):
+        """Ends the requests in flight that have this tag.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -252,6 +267,11 @@ def add_GatewayServicer_to_server(servicer, server):
                     request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                     response_serializer=flowtick_dot_v1_dot_gateway__pb2.AbortAllResponse.SerializeToString,
             ),
+            'AbortTagged': grpc.unary_unary_rpc_method_handler(
+                    servicer.AbortTagged,
+                    request_deserializer=flowtick_dot_v1_dot_gateway__pb2.AbortTaggedRequest.FromString,
+                    response_serializer=flowtick_dot_v1_dot_gateway__pb2.AbortAllResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'flowtick.v1.Gateway', rpc_method_handlers)
@@ -263,6 +283,7 @@ def add_GatewayServicer_to_server(servicer, server):
 class Gateway(object):
     """The public API. Errors carry a google.rpc.BadRequest that names the field, and a full queue a google.rpc.RetryInfo.
     Send a token as the metadata "authorization: Bearer TOKEN", and your own request ID as "x-request-id".
+    With a request's size as "flowtick-request-bytes", a full queue refuses it without reading it.
     """
 
     @staticmethod
@@ -578,6 +599,33 @@ class Gateway(object):
             target,
             '/flowtick.v1.Gateway/AbortAll',
             google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            flowtick_dot_v1_dot_gateway__pb2.AbortAllResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AbortTagged(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/flowtick.v1.Gateway/AbortTagged',
+            flowtick_dot_v1_dot_gateway__pb2.AbortTaggedRequest.SerializeToString,
             flowtick_dot_v1_dot_gateway__pb2.AbortAllResponse.FromString,
             options,
             channel_credentials,

@@ -24,6 +24,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class GatewayStub:
     """The public API. Errors carry a google.rpc.BadRequest that names the field, and a full queue a google.rpc.RetryInfo.
     Send a token as the metadata "authorization: Bearer TOKEN", and your own request ID as "x-request-id".
+    With a request's size as "flowtick-request-bytes", a full queue refuses it without reading it.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -85,7 +86,9 @@ class GatewayStub:
         google.protobuf.empty_pb2.Empty,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Waits for the requests in flight, then frees the stages' device memory. Requests are refused until Wake."""
+    """Waits for the requests in flight, then frees the stages' device memory. Requests are refused until Wake.
+    If its caller leaves first, the sleep is called off.
+    """
 
     Wake: grpc.UnaryUnaryMultiCallable[
         google.protobuf.empty_pb2.Empty,
@@ -98,9 +101,16 @@ class GatewayStub:
     ]
     """Ends every request in flight with ABORTED."""
 
+    AbortTagged: grpc.UnaryUnaryMultiCallable[
+        flowtick.v1.gateway_pb2.AbortTaggedRequest,
+        flowtick.v1.gateway_pb2.AbortAllResponse,
+    ]
+    """Ends the requests in flight that have this tag."""
+
 class GatewayAsyncStub:
     """The public API. Errors carry a google.rpc.BadRequest that names the field, and a full queue a google.rpc.RetryInfo.
     Send a token as the metadata "authorization: Bearer TOKEN", and your own request ID as "x-request-id".
+    With a request's size as "flowtick-request-bytes", a full queue refuses it without reading it.
     """
 
     Generate: grpc.aio.UnaryStreamMultiCallable[
@@ -161,7 +171,9 @@ class GatewayAsyncStub:
         google.protobuf.empty_pb2.Empty,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Waits for the requests in flight, then frees the stages' device memory. Requests are refused until Wake."""
+    """Waits for the requests in flight, then frees the stages' device memory. Requests are refused until Wake.
+    If its caller leaves first, the sleep is called off.
+    """
 
     Wake: grpc.aio.UnaryUnaryMultiCallable[
         google.protobuf.empty_pb2.Empty,
@@ -174,9 +186,16 @@ class GatewayAsyncStub:
     ]
     """Ends every request in flight with ABORTED."""
 
+    AbortTagged: grpc.aio.UnaryUnaryMultiCallable[
+        flowtick.v1.gateway_pb2.AbortTaggedRequest,
+        flowtick.v1.gateway_pb2.AbortAllResponse,
+    ]
+    """Ends the requests in flight that have this tag."""
+
 class GatewayServicer(metaclass=abc.ABCMeta):
     """The public API. Errors carry a google.rpc.BadRequest that names the field, and a full queue a google.rpc.RetryInfo.
     Send a token as the metadata "authorization: Bearer TOKEN", and your own request ID as "x-request-id".
+    With a request's size as "flowtick-request-bytes", a full queue refuses it without reading it.
     """
 
     @abc.abstractmethod
@@ -257,7 +276,9 @@ class GatewayServicer(metaclass=abc.ABCMeta):
         request: google.protobuf.empty_pb2.Empty,
         context: _ServicerContext,
     ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
-        """Waits for the requests in flight, then frees the stages' device memory. Requests are refused until Wake."""
+        """Waits for the requests in flight, then frees the stages' device memory. Requests are refused until Wake.
+        If its caller leaves first, the sleep is called off.
+        """
 
     @abc.abstractmethod
     def Wake(
@@ -273,5 +294,13 @@ class GatewayServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[flowtick.v1.gateway_pb2.AbortAllResponse, collections.abc.Awaitable[flowtick.v1.gateway_pb2.AbortAllResponse]]:
         """Ends every request in flight with ABORTED."""
+
+    @abc.abstractmethod
+    def AbortTagged(
+        self,
+        request: flowtick.v1.gateway_pb2.AbortTaggedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[flowtick.v1.gateway_pb2.AbortAllResponse, collections.abc.Awaitable[flowtick.v1.gateway_pb2.AbortAllResponse]]:
+        """Ends the requests in flight that have this tag."""
 
 def add_GatewayServicer_to_server(servicer: GatewayServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

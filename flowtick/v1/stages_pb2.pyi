@@ -5,6 +5,7 @@ isort:skip_file
 
 import builtins
 import collections.abc
+import flowtick.v1.gateway_pb2
 import flowtick.v1.request_pb2
 import flowtick.v1.status_pb2
 import flowtick.v1.tensor_pb2
@@ -177,6 +178,7 @@ class StageState(google.protobuf.message.Message):
     BASE_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
     ASLEEP_FIELD_NUMBER: builtins.int
+    PENDING_FIELD_NUMBER: builtins.int
     weights_version: builtins.int
     base_id: builtins.str
     """The ID of the last base update, or empty for the checkpoint's own weights."""
@@ -189,6 +191,10 @@ class StageState(google.protobuf.message.Message):
     def adapters(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The update that holds each adapter."""
 
+    @property
+    def pending(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Uploads that are not part of the state yet. A replica drops any others that it has."""
+
     def __init__(
         self,
         *,
@@ -197,8 +203,9 @@ class StageState(google.protobuf.message.Message):
         base: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         adapters: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         asleep: builtins.bool = ...,
+        pending: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "asleep", b"asleep", "base", b"base", "base_id", b"base_id", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "asleep", b"asleep", "base", b"base", "base_id", b"base_id", "pending", b"pending", "weights_version", b"weights_version"]) -> None: ...
 
 global___StageState = StageState
 
@@ -210,8 +217,11 @@ class Description(google.protobuf.message.Message):
     CAPABILITIES_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     NUMERICS_FIELD_NUMBER: builtins.int
+    SHARES_FILES_FIELD_NUMBER: builtins.int
     numerics: builtins.str
     """Flags that change results, which the replicas of a pool must share."""
+    shares_files: builtins.bool
+    """Whether it takes ReadShared."""
     @property
     def status(self) -> flowtick.v1.status_pb2.StageStatus: ...
     @property
@@ -229,11 +239,41 @@ class Description(google.protobuf.message.Message):
         capabilities: flowtick.v1.status_pb2.Capabilities | None = ...,
         state: global___StageState | None = ...,
         numerics: builtins.str = ...,
+        shares_files: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["capabilities", b"capabilities", "state", b"state", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "numerics", b"numerics", "state", b"state", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "numerics", b"numerics", "shares_files", b"shares_files", "state", b"state", "status", b"status"]) -> None: ...
 
 global___Description = Description
+
+@typing.final
+class SharedPart(google.protobuf.message.Message):
+    """The first part has the header and start, and each later one has written."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HEADER_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    WRITTEN_FIELD_NUMBER: builtins.int
+    start: builtins.int
+    """Where the tensors' bytes begin in the file."""
+    written: builtins.int
+    """How many of them the file holds now."""
+    @property
+    def header(self) -> flowtick.v1.gateway_pb2.WeightsHeader:
+        """Its name is the update's ID."""
+
+    def __init__(
+        self,
+        *,
+        header: flowtick.v1.gateway_pb2.WeightsHeader | None = ...,
+        start: builtins.int = ...,
+        written: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["header", b"header"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["header", b"header", "start", b"start", "written", b"written"]) -> None: ...
+
+global___SharedPart = SharedPart
 
 @typing.final
 class UploadResponse(google.protobuf.message.Message):

@@ -30,7 +30,8 @@ if _version_not_supported:
 
 class EncoderStub(object):
     """The stages trust the gateway to have admitted a job: only it should reach them.
-    Each sends its initial metadata when it has taken a job, so that a death after that point counts against the job.
+    Each sends its initial metadata when it has taken a job, and a denoiser an empty Event when the job leaves its queue.
+    From these the gateway tells which jobs to suspect of a death.
 
     """
 
@@ -59,7 +60,8 @@ class EncoderStub(object):
 
 class EncoderServicer(object):
     """The stages trust the gateway to have admitted a job: only it should reach them.
-    Each sends its initial metadata when it has taken a job, so that a death after that point counts against the job.
+    Each sends its initial metadata when it has taken a job, and a denoiser an empty Event when the job leaves its queue.
+    From these the gateway tells which jobs to suspect of a death.
 
     """
 
@@ -109,7 +111,8 @@ def add_EncoderServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Encoder(object):
     """The stages trust the gateway to have admitted a job: only it should reach them.
-    Each sends its initial metadata when it has taken a job, so that a death after that point counts against the job.
+    Each sends its initial metadata when it has taken a job, and a denoiser an empty Event when the job leaves its queue.
+    From these the gateway tells which jobs to suspect of a death.
 
     """
 
@@ -209,6 +212,11 @@ class DenoiserStub(object):
                 request_serializer=flowtick_dot_v1_dot_stages__pb2.Job.SerializeToString,
                 response_deserializer=flowtick_dot_v1_dot_event__pb2.Event.FromString,
                 _registered_method=True)
+        self.Check = channel.unary_unary(
+                '/flowtick.v1.Denoiser/Check',
+                request_serializer=flowtick_dot_v1_dot_stages__pb2.Job.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/flowtick.v1.Denoiser/Describe',
                 request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
@@ -217,6 +225,11 @@ class DenoiserStub(object):
         self.Upload = channel.stream_unary(
                 '/flowtick.v1.Denoiser/Upload',
                 request_serializer=flowtick_dot_v1_dot_gateway__pb2.WeightsPart.SerializeToString,
+                response_deserializer=flowtick_dot_v1_dot_stages__pb2.UploadResponse.FromString,
+                _registered_method=True)
+        self.ReadShared = channel.stream_unary(
+                '/flowtick.v1.Denoiser/ReadShared',
+                request_serializer=flowtick_dot_v1_dot_stages__pb2.SharedPart.SerializeToString,
                 response_deserializer=flowtick_dot_v1_dot_stages__pb2.UploadResponse.FromString,
                 _registered_method=True)
         self.Sync = channel.unary_unary(
@@ -235,6 +248,13 @@ class DenoiserServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Check(self, request, context):
+        """Fails as Run would before the job is queued.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -243,6 +263,13 @@ class DenoiserServicer(object):
 
     def Upload(self, request_iterator, context):
         """Checks an update and keeps it for a later Sync. The header's name is the update's ID.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadShared(self, request_iterator, context):
+        """Upload, for a denoiser that can read the gateway's file of the update.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -263,6 +290,11 @@ def add_DenoiserServicer_to_server(servicer, server):
                     request_deserializer=flowtick_dot_v1_dot_stages__pb2.Job.FromString,
                     response_serializer=flowtick_dot_v1_dot_event__pb2.Event.SerializeToString,
             ),
+            'Check': grpc.unary_unary_rpc_method_handler(
+                    servicer.Check,
+                    request_deserializer=flowtick_dot_v1_dot_stages__pb2.Job.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
                     request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
@@ -271,6 +303,11 @@ def add_DenoiserServicer_to_server(servicer, server):
             'Upload': grpc.stream_unary_rpc_method_handler(
                     servicer.Upload,
                     request_deserializer=flowtick_dot_v1_dot_gateway__pb2.WeightsPart.FromString,
+                    response_serializer=flowtick_dot_v1_dot_stages__pb2.UploadResponse.SerializeToString,
+            ),
+            'ReadShared': grpc.stream_unary_rpc_method_handler(
+                    servicer.ReadShared,
+                    request_deserializer=flowtick_dot_v1_dot_stages__pb2.SharedPart.FromString,
                     response_serializer=flowtick_dot_v1_dot_stages__pb2.UploadResponse.SerializeToString,
             ),
             'Sync': grpc.unary_unary_rpc_method_handler(
@@ -306,6 +343,33 @@ class Denoiser(object):
             '/flowtick.v1.Denoiser/Run',
             flowtick_dot_v1_dot_stages__pb2.Job.SerializeToString,
             flowtick_dot_v1_dot_event__pb2.Event.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Check(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/flowtick.v1.Denoiser/Check',
+            flowtick_dot_v1_dot_stages__pb2.Job.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,
@@ -359,6 +423,33 @@ class Denoiser(object):
             target,
             '/flowtick.v1.Denoiser/Upload',
             flowtick_dot_v1_dot_gateway__pb2.WeightsPart.SerializeToString,
+            flowtick_dot_v1_dot_stages__pb2.UploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadShared(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/flowtick.v1.Denoiser/ReadShared',
+            flowtick_dot_v1_dot_stages__pb2.SharedPart.SerializeToString,
             flowtick_dot_v1_dot_stages__pb2.UploadResponse.FromString,
             options,
             channel_credentials,

@@ -22,7 +22,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class EncoderStub:
     """The stages trust the gateway to have admitted a job: only it should reach them.
-    Each sends its initial metadata when it has taken a job, so that a death after that point counts against the job.
+    Each sends its initial metadata when it has taken a job, and a denoiser an empty Event when the job leaves its queue.
+    From these the gateway tells which jobs to suspect of a death.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -43,7 +44,8 @@ class EncoderStub:
 
 class EncoderAsyncStub:
     """The stages trust the gateway to have admitted a job: only it should reach them.
-    Each sends its initial metadata when it has taken a job, so that a death after that point counts against the job.
+    Each sends its initial metadata when it has taken a job, and a denoiser an empty Event when the job leaves its queue.
+    From these the gateway tells which jobs to suspect of a death.
     """
 
     Encode: grpc.aio.UnaryStreamMultiCallable[
@@ -63,7 +65,8 @@ class EncoderAsyncStub:
 
 class EncoderServicer(metaclass=abc.ABCMeta):
     """The stages trust the gateway to have admitted a job: only it should reach them.
-    Each sends its initial metadata when it has taken a job, so that a death after that point counts against the job.
+    Each sends its initial metadata when it has taken a job, and a denoiser an empty Event when the job leaves its queue.
+    From these the gateway tells which jobs to suspect of a death.
     """
 
     @abc.abstractmethod
@@ -96,6 +99,12 @@ class DenoiserStub:
         flowtick.v1.event_pb2.Event,
     ]
 
+    Check: grpc.UnaryUnaryMultiCallable[
+        flowtick.v1.stages_pb2.Job,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Fails as Run would before the job is queued."""
+
     Describe: grpc.UnaryUnaryMultiCallable[
         google.protobuf.empty_pb2.Empty,
         flowtick.v1.stages_pb2.Description,
@@ -106,6 +115,12 @@ class DenoiserStub:
         flowtick.v1.stages_pb2.UploadResponse,
     ]
     """Checks an update and keeps it for a later Sync. The header's name is the update's ID."""
+
+    ReadShared: grpc.StreamUnaryMultiCallable[
+        flowtick.v1.stages_pb2.SharedPart,
+        flowtick.v1.stages_pb2.UploadResponse,
+    ]
+    """Upload, for a denoiser that can read the gateway's file of the update."""
 
     Sync: grpc.UnaryUnaryMultiCallable[
         flowtick.v1.stages_pb2.StageState,
@@ -119,6 +134,12 @@ class DenoiserAsyncStub:
         flowtick.v1.event_pb2.Event,
     ]
 
+    Check: grpc.aio.UnaryUnaryMultiCallable[
+        flowtick.v1.stages_pb2.Job,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Fails as Run would before the job is queued."""
+
     Describe: grpc.aio.UnaryUnaryMultiCallable[
         google.protobuf.empty_pb2.Empty,
         flowtick.v1.stages_pb2.Description,
@@ -129,6 +150,12 @@ class DenoiserAsyncStub:
         flowtick.v1.stages_pb2.UploadResponse,
     ]
     """Checks an update and keeps it for a later Sync. The header's name is the update's ID."""
+
+    ReadShared: grpc.aio.StreamUnaryMultiCallable[
+        flowtick.v1.stages_pb2.SharedPart,
+        flowtick.v1.stages_pb2.UploadResponse,
+    ]
+    """Upload, for a denoiser that can read the gateway's file of the update."""
 
     Sync: grpc.aio.UnaryUnaryMultiCallable[
         flowtick.v1.stages_pb2.StageState,
@@ -145,6 +172,14 @@ class DenoiserServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[flowtick.v1.event_pb2.Event], collections.abc.AsyncIterator[flowtick.v1.event_pb2.Event]]: ...
 
     @abc.abstractmethod
+    def Check(
+        self,
+        request: flowtick.v1.stages_pb2.Job,
+        context: _ServicerContext,
+    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
+        """Fails as Run would before the job is queued."""
+
+    @abc.abstractmethod
     def Describe(
         self,
         request: google.protobuf.empty_pb2.Empty,
@@ -158,6 +193,14 @@ class DenoiserServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[flowtick.v1.stages_pb2.UploadResponse, collections.abc.Awaitable[flowtick.v1.stages_pb2.UploadResponse]]:
         """Checks an update and keeps it for a later Sync. The header's name is the update's ID."""
+
+    @abc.abstractmethod
+    def ReadShared(
+        self,
+        request_iterator: _MaybeAsyncIterator[flowtick.v1.stages_pb2.SharedPart],
+        context: _ServicerContext,
+    ) -> typing.Union[flowtick.v1.stages_pb2.UploadResponse, collections.abc.Awaitable[flowtick.v1.stages_pb2.UploadResponse]]:
+        """Upload, for a denoiser that can read the gateway's file of the update."""
 
     @abc.abstractmethod
     def Sync(

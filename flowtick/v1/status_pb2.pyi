@@ -173,6 +173,7 @@ class StageStatus(google.protobuf.message.Message):
     QUEUED_REQUESTS_FIELD_NUMBER: builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     COUNTERS_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"encoder", "denoiser" or "thinker"."""
     address: builtins.str
@@ -186,6 +187,8 @@ class StageStatus(google.protobuf.message.Message):
     """Requests that it holds, queued ones included."""
     queued_requests: builtins.int
     weights_version: builtins.int
+    waiting: builtins.str
+    """What it is waiting for, if anything."""
     @property
     def counters(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """Running totals (named *_total) and gauges."""
@@ -203,10 +206,42 @@ class StageStatus(google.protobuf.message.Message):
         queued_requests: builtins.int = ...,
         weights_version: builtins.int = ...,
         counters: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        waiting: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "address", b"address", "counters", b"counters", "device", b"device", "healthy", b"healthy", "pid", b"pid", "problem", b"problem", "queued_requests", b"queued_requests", "role", b"role", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "address", b"address", "counters", b"counters", "device", b"device", "healthy", b"healthy", "pid", b"pid", "problem", b"problem", "queued_requests", b"queued_requests", "role", b"role", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
 
 global___StageStatus = StageStatus
+
+@typing.final
+class AdapterStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    rank: builtins.int
+    """The highest of its layers'."""
+    bytes: builtins.int
+    """Its tensors, as they were sent."""
+    version: builtins.int
+    """What LoadAdapter returned for it."""
+    digest: builtins.str
+    """Of its tensors and scaling: the same when they are sent again, to any stack."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        rank: builtins.int = ...,
+        bytes: builtins.int = ...,
+        version: builtins.int = ...,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "digest", b"digest", "name", b"name", "rank", b"rank", "version", b"version"]) -> None: ...
+
+global___AdapterStatus = AdapterStatus
 
 @typing.final
 class Status(google.protobuf.message.Message):
@@ -219,6 +254,13 @@ class Status(google.protobuf.message.Message):
     ADAPTERS_FIELD_NUMBER: builtins.int
     ASLEEP_FIELD_NUMBER: builtins.int
     WEIGHTS_ID_FIELD_NUMBER: builtins.int
+    ADAPTER_DETAILS_FIELD_NUMBER: builtins.int
+    BASE_DIGEST_FIELD_NUMBER: builtins.int
+    BASE_VERSION_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    DAMAGED_FIELD_NUMBER: builtins.int
+    QUEUE_BYTES_FIELD_NUMBER: builtins.int
+    METRICS_PORT_FIELD_NUMBER: builtins.int
     active_requests: builtins.int
     """Requests that the gateway has admitted and not finished."""
     queued_requests: builtins.int
@@ -227,10 +269,30 @@ class Status(google.protobuf.message.Message):
     asleep: builtins.bool
     weights_id: builtins.str
     """Names these very weights: equal versions of two stacks have different IDs. Empty for the checkpoint's own."""
+    base_digest: builtins.str
+    """Of the content of the base updates in force. Empty without any."""
+    base_version: builtins.int
+    """What the last UpdateWeights returned."""
+    queue_bytes: builtins.int
+    """What the requests in flight count for, against --max-queue-bytes."""
+    metrics_port: builtins.int
+    """The port of the metrics, or 0."""
     @property
     def stages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StageStatus]: ...
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def adapter_details(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AdapterStatus]:
+        """In the order of adapters."""
+
+    @property
+    def waiting(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What waits, and for what: a sentence each."""
+
+    @property
+    def damaged(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Stored updates that cannot be read back, each with its remedy."""
+
     def __init__(
         self,
         *,
@@ -241,7 +303,14 @@ class Status(google.protobuf.message.Message):
         adapters: collections.abc.Iterable[builtins.str] | None = ...,
         asleep: builtins.bool = ...,
         weights_id: builtins.str = ...,
+        adapter_details: collections.abc.Iterable[global___AdapterStatus] | None = ...,
+        base_digest: builtins.str = ...,
+        base_version: builtins.int = ...,
+        waiting: collections.abc.Iterable[builtins.str] | None = ...,
+        damaged: collections.abc.Iterable[builtins.str] | None = ...,
+        queue_bytes: builtins.int = ...,
+        metrics_port: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "adapters", b"adapters", "asleep", b"asleep", "queued_requests", b"queued_requests", "stages", b"stages", "weights_id", b"weights_id", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "adapter_details", b"adapter_details", "adapters", b"adapters", "asleep", b"asleep", "base_digest", b"base_digest", "base_version", b"base_version", "damaged", b"damaged", "metrics_port", b"metrics_port", "queue_bytes", b"queue_bytes", "queued_requests", b"queued_requests", "stages", b"stages", "waiting", b"waiting", "weights_id", b"weights_id", "weights_version", b"weights_version"]) -> None: ...
 
 global___Status = Status

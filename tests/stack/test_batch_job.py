@@ -2,17 +2,19 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 import flowtick
-from flowtick.batch import listing
+from flowtick.batch import listing, reader
 from flowtick.batch.folder import Folder
-from flowtick.batch.job import Job
+from flowtick.batch.job import BatchRun
 from flowtick.batch.plan import Plan
 from flowtick.batch.reader.rows import Row
-from tests.support.checks import refused
+from tests.support import services
+from tests.support.checks import LORA, refused
 
 SMALL = {"height": 16, "width": 16, "num_inference_steps": 2}
 SERVED = {"fingerprint": "abc", "dtype": "float32", "weights_version": 0}
@@ -26,7 +28,7 @@ def plan(*rows, method="rollout", seed=0, **flags):
 def run(client, path, plan):
     """The rows that were made."""
     with Folder(path, plan) as folder:
-        return sorted(index for index, _ in Job(plan, folder, client).run())
+        return sorted(index for index, _ in BatchRun(plan, folder, client).run())
 
 
 def contents(path):
@@ -121,19 +123,72 @@ def test_a_write_that_fails_leaves_the_earlier_file(client, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_results_of_other_weights_are_not_mixed_in(client, tmp_path):
-    with Folder(tmp_path, plan()) as folder:
-        job = Job(plan(), folder, client)
-        folder.settings["weights_version"] -= 1
-        with pytest.raises(flowtick.Error, match="weights went from version"):
+@pytest.fixture
+def tidy(client):
+    yield client
+    for name in client.status().adapters:
+        client.unload_adapter(name)
+
+
+def test_results_of_other_weights_are_not_mixed_in(tidy, tmp_path):
+    tidy.load_adapter("a", LORA)
+    with Folder(tmp_path, rows := plan(adapter="a")) as folder:
+        job = BatchRun(rows, folder, tidy)
+        tidy.load_adapter("a", LORA, alpha=2)
+        with pytest.raises(flowtick.Error, match="adapters went from"):
             list(job.run())
     assert not list(tmp_path.glob("0*"))
+    with refused("output", "adapters was"):
+        run(tidy, tmp_path, rows)
+
+
+def test_a_job_depends_only_on_the_content_of_the_weights_that_it_uses(tidy, tmp_path):
+    tidy.load_adapter("a", LORA)
+    with Folder(tmp_path, rows := plan({}, {"adapter": "a"}, {}, {"adapter": "a"})) as folder:
+        outcomes = BatchRun(rows, folder, tidy).run(concurrency=1)
+        next(outcomes)
+        tidy.load_adapter("another", LORA, alpha=3)
+        tidy.load_adapter("a", dict(reversed(LORA.items())))
+        assert [next(outcomes)[0], next(outcomes)[0]] == [1, 2]
+        outcomes.close()
+    tidy.unload_adapter("another")
+    assert run(tidy, tmp_path, rows) == [3]
+
+
+def test_a_folder_of_format_1_resumes_at_any_weights_version(running, bare_stages, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "data/rollout_format_1", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "000001.safetensors").unlink()
+    client = running.client(running.gateway(bare_stages))
+    client.load_adapter("another", LORA)
+    parameters = json.loads((tmp_path / "batch.json").read_text())["parameters"]
+    rows, _ = reader.read(str(tmp_path / "prompts.jsonl"))
+    assert run(client, tmp_path, Plan("rollout", rows, parameters, None)) == [1]
+
+
+def test_a_job_waits_for_a_gateway_that_restarts(running, bare_stages, tmp_path):
+    gateway = running.gateway(bare_stages, port := f"--port={services.free_port()}")
+    with Folder(tmp_path, rows := plan({}, {}, {})) as folder:
+        job = BatchRun(rows, folder, running.client(gateway))
+        outcomes = job.run(concurrency=1)
+        next(outcomes)
+        gateway.stop()
+        running.gateway(bare_stages, port)
+        assert [index for index, _ in outcomes] == [2, 1] and not job.missing
+
+
+def test_a_stopped_run_writes_no_page_without_a_result(tmp_path):
+    many = plan(*({} for _ in range(450)))
+    with Folder(tmp_path, many) as folder:
+        folder.claim("demo", SERVED)
+        listing.write(folder, many.rows, dict.fromkeys(range(450), "not made yet"), stopped=True)
+    assert [page.name for page in tmp_path.glob("*.html")] == ["index.html"]
+    assert len((tmp_path / "manifest.jsonl").read_text().splitlines()) == 450
 
 
 def test_a_server_that_goes_away_stops_the_run_and_keeps_what_was_made(running, bare_stages, tmp_path):
     gateway, rows = running.gateway(bare_stages), plan({}, {}, {}, {})
     with Folder(tmp_path, rows) as folder:
-        outcomes = Job(rows, folder, running.client(gateway)).run(concurrency=1)
+        outcomes = BatchRun(rows, folder, running.client(gateway), patience=0.3).run(concurrency=1)
         next(outcomes)
         gateway.stop()
         with pytest.raises(flowtick.Error, match="no flowtick server answers"):

@@ -108,8 +108,10 @@ def test_a_damaged_checkpoint_and_unknown_flags_are_named(tmp_path):
 def test_ending_the_launcher_as_it_starts_leaves_no_process(running, number):
     launcher = psutil.Process(running.run(*COMMAND, "serve", "--port=0").process.pid)
     children = eventually(lambda: len(found := launcher.children()) == 2 and found)
+    flags = eventually(lambda: [flag for flag in children[0].cmdline() if flag.startswith("--parent-folder=")])
     launcher.send_signal(number)
     eventually(lambda: services.gone(process.pid for process in (launcher, *children)), 10)
+    assert not os.path.exists(flags[0].partition("=")[2])
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

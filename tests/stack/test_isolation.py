@@ -134,6 +134,8 @@ def test_a_short_request_starts_within_two_ticks_behind_a_full_queue(running, ba
         assert first.step == 1 and first.tick - queued.tick <= 2
     with refused("num_outputs_per_prompt", "--memory-budget"):
         client.generate("a", num_outputs_per_prompt=256)
+    with refused("num_outputs_per_prompt", "--memory-budget"):
+        client.check("generate", "a", num_outputs_per_prompt=256)
     for stream in long[::-1]:  # the queued ones first
         stream.close()
     wait_until_idle(client)

@@ -86,3 +86,45 @@ def test_the_budget_shrinks_for_lack_of_memory_and_then_recovers():
 def test_a_request_that_could_never_fit_is_not_queued():
     with pytest.raises(ValueError, match="never"):
         Scheduler(1, 800).add("huge", 701)
+
+
+def test_an_urgent_picture_waits_for_at_most_one_tick_of_rollouts():
+    scheduler, demands = seated(4096, 30), dict.fromkeys(range(30), Demand(8, 64))
+    scheduler.add("picture", 1, priority=-1)
+    scheduler.admit()
+    ticks = []
+    while ticks.count({"picture": 1}) < 20:
+        ticks.append(scheduler.share(demands | {"picture": Demand(1, 64)}))
+    assert len(ticks) == 21
+
+
+@given(st.lists(st.integers(-3, 3), min_size=1, max_size=6), st.integers(1, 300))
+def test_no_priority_starves_in_ticks(priorities, tokens):
+    scheduler, served = Scheduler(100, 10**6), set()
+    for key, priority in enumerate(priorities):
+        scheduler.add(key, 1, priority)
+    scheduler.admit()
+    for _ in range(17 * len(priorities)):
+        served |= scheduler.share(dict.fromkeys(range(len(priorities)), Demand(2, tokens))).keys()
+    assert len(served) == len(priorities)
+
+
+@given(st.integers(1, 700), st.integers(101, 700))
+def test_urgent_requests_are_admitted_first_but_do_not_starve_the_rest(size, urgent_size):
+    scheduler, admitted = Scheduler(1, 800), []
+    scheduler.add("patient", size, priority=5)
+    for number in range(20):
+        scheduler.add(number, urgent_size)
+    for _ in range(16):
+        admitted += scheduler.admit()
+        scheduler.remove(next(iter(scheduler.running)))
+    assert admitted[0] == 0 and "patient" in admitted
+
+
+def test_an_urgent_request_takes_the_express_memory_when_the_rest_is_full():
+    scheduler = Scheduler(1, 800)
+    for key in range(9):
+        scheduler.add(key, 100)
+    assert len(scheduler.admit()) == 7
+    scheduler.add("urgent", 100, priority=-1)
+    assert scheduler.admit() == ["urgent"]

@@ -1,6 +1,6 @@
 """Keeps one service running on this machine."""
 
-import contextlib
+import itertools
 import signal
 import threading
 from collections.abc import Callable
@@ -13,9 +13,10 @@ from flowtick.service import channels
 from flowtick.service.logs import log
 
 _LONGEST_PAUSE = 30.0
+_ANNOUNCE_PAUSE = 0.5
 
 
-class Keeper(Protocol):
+class Supervisor(Protocol):
     """Its service's first address is `ready`; each later one goes to the `moved` that it was given."""
 
     role: str
@@ -25,40 +26,55 @@ class Keeper(Protocol):
     def stop(self) -> None: ...
 
 
-class LocalKeeper:
+def announce(moved: Callable[[], None], stopped: threading.Event) -> None:
+    """Call `moved` until it succeeds. It writes a file, and the disk may be full for a while."""
+    for attempt in itertools.count():
+        try:
+            return moved()
+        except OSError as error:
+            if stopped.wait(_ANNOUNCE_PAUSE):
+                return
+            if attempt == 0:
+                log("warning", "a stage's new address waits for room in TMPDIR", reason=str(error))
+
+
+class LocalSupervisor:
     def __init__(self, command: Command, moved: Callable[[], None], same_port: bool = False) -> None:
         self.role, self.address = command.role, ""
         self._command, self._moved, self._same_port = command, moved, same_port
         self._stopped, self._lock = threading.Event(), threading.Lock()
         self.child = Child(command)
         self.ready = self.child.ready
-        threading.Thread(target=self._keep, name=f"flowtick-{self.role}", daemon=True).start()
+        threading.Thread(target=self._supervise, name=f"flowtick-{self.role}", daemon=True).start()
 
     def stop(self, number: int = signal.SIGKILL, patience: float = 5.0) -> None:
         with self._lock:
             self._stopped.set()
         self.child.stop(number, patience)
 
-    def _keep(self) -> None:
+    def _supervise(self) -> None:
         if self.ready.exception():
             return
-        self.address, pause = self.ready.result(), 0.0
+        self.address = self.ready.result()
+        flags = list(self.child.restart_flags)
+        if self._same_port:
+            flags.append(f"--port={channels.split(self.address)[1]}")
+        pause = 0.0
         while True:
             status = self.child.process.wait()
             if self._stopped.wait(pause):
                 return
             log("warning", "restarting a service that ended", role=self.role, status=status)
-            flags = [f"--port={channels.split(self.address)[1]}"] if self._same_port else []
-            with self._lock:
-                if self._stopped.is_set():
-                    return
-                self.child = Child(self._command, *flags)
             try:
-                self.address, pause = self.child.ready.result(), 0.0
-            except Error as error:
+                with self._lock:
+                    if self._stopped.is_set():
+                        return
+                    self.child = Child(self._command, *flags)
+                self.address = self.child.ready.result()
+            except (Error, OSError) as error:
                 pause = min(2 * pause + 0.5, _LONGEST_PAUSE)
                 if not self._stopped.is_set():
                     log("error", "the service did not come back", role=self.role, reason=str(error))
             else:
-                with contextlib.suppress(OSError):  # the stack has just closed
-                    self._moved()
+                pause = 0.0
+                announce(self._moved, self._stopped)

@@ -1,0 +1,22 @@
+"""Threads for work that grows with a request's size, such as tokenising."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+# A request of more bytes than this is large. This much text takes tens of milliseconds to tokenise.
+LARGE_BYTES = 16 * 1024
+
+
+class Lanes:
+    """One thread for small requests and one for large ones, so that a small one never waits behind a large one."""
+
+    def __init__(self, name: str) -> None:
+        self._small = ThreadPoolExecutor(1, name)
+        self._large = ThreadPoolExecutor(1, f"{name}-large")
+
+    def run(self, large: bool, function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
+        lane = self._large if large else self._small
+        return asyncio.wrap_future(lane.submit(function, *arguments))

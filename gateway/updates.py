@@ -1,0 +1,286 @@
+"""Changes to the stack's state. Each is checked, written down, and then brought to the replicas.
+
+From the moment that it is written down, requests go only to replicas that hold it. Changes take turns only to be
+written down, so one that waits for requests to finish holds up no other.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+import grpc
+
+from flowtick import v1 as pb
+from flowtick.errors import Error, invalid, quote
+from flowtick.options import Limits
+from flowtick.service.logs import log
+from flowtick.service.upload import Incoming
+from gateway.admission.fields import check_method
+from gateway.pool import Lease, Pool
+from gateway.store import Record, Store, no_room
+from gateway.transfer import Transfer
+from gateway.update_file import BLOCK_BYTES, Writer
+from gateway.waits import Waits
+
+T = TypeVar("T")
+_MAX_NAME_BYTES = 256
+
+
+class Updates:
+    def __init__(self, store: Store, denoisers: Pool, pools: Sequence[Pool], limits: Limits) -> None:
+        self._store = store
+        self._denoisers = denoisers
+        self._pools = pools
+        self._limits = limits
+        self._committing = asyncio.Lock()
+        # Sleep and wake take turns with each other.
+        self._switching = asyncio.Lock()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        # The name and size of each adapter that is on its way in.
+        self._arriving: list[tuple[str, int]] = []
+        self._waits = Waits()
+        self._falling_asleep = False
+
+    @property
+    def state(self) -> pb.StageState:
+        return self._store.state
+
+    @property
+    def asleep(self) -> bool:
+        return self._falling_asleep or self.state.asleep
+
+    def key(self, request: pb.Request) -> pb.WeightsKey:
+        """The weights that a request would run on now."""
+        adapter = self._adapter("adapter", request.adapter) if request.HasField("adapter") else ""
+        for update in self._store.damaged:
+            if update == adapter or update in self.state.base.values():
+                raise Error(self._store.explain_damage(update), grpc.StatusCode.DATA_LOSS)
+        return pb.WeightsKey(base_id=self.state.base_id, adapter_id=adapter)
+
+    def version_of(self, update: str) -> int:
+        return self._store.records[update].version
+
+    def status(self) -> pb.Status:
+        """The part of the stack's status that is about its weights."""
+        store = self._store
+        state = store.state
+        records = store.records
+        status = pb.Status(weights_version=state.weights_version, adapters=sorted(state.adapters), asleep=state.asleep)
+        if state.base_id or state.adapters:
+            status.weights_id = _hash([state.base_id, *sorted(state.adapters.values())])
+        if state.base:
+            status.base_digest = _hash([f"{name}={records[state.base[name]].digest}" for name in sorted(state.base)])
+            status.base_version = max(records[update].version for update in state.base.values())
+        for name in status.adapters:
+            record = records[state.adapters[name]]
+            status.adapter_details.add(
+                name=name, rank=record.rank, bytes=record.size, version=record.version, digest=record.digest
+            )
+        status.damaged.extend(store.explain_damage(update) for update in store.damaged)
+        status.waiting.extend(self._waits.lines())
+        if store.unsaved:
+            status.waiting.append(store.unsaved)
+        return status
+
+    async def load_adapter(self, upload: Incoming) -> int:
+        header = await self._header("load_adapter", upload)
+        if not 0 < len(header.name.encode()) <= _MAX_NAME_BYTES or not header.name.isprintable():
+            raise invalid("name", f"must be 1 to {_MAX_NAME_BYTES} bytes of printable text, not {quote(header.name)}")
+        if not all(map(math.isfinite, (header.lora.alpha, *header.lora.alpha_pattern.values()))):
+            raise invalid("alpha", "is NaN or infinite; give a finite number")
+        header.lora.SetInParent()  # which marks the upload as an adapter
+        self._check_adapter_room(header.name, upload.size)
+        self._arriving.append((header.name, upload.size))
+        try:
+            version = await self._add(header, upload)
+        finally:
+            self._arriving.remove((header.name, upload.size))
+        await self._sync(wait_for_drain=False)
+        return version
+
+    async def update_base(self, upload: Incoming) -> int:
+        header = await self._header("update_weights", upload)
+        if header.name or header.HasField("lora"):
+            raise invalid("name", "a name and a LoRA config belong to an adapter; call LoadAdapter, or leave them out")
+        version = await self._add(header, upload)
+        with self._waits.because(f"update_weights (version {version}) waits for the denoisers' requests to finish"):
+            await self._sync(wait_for_drain=True)
+        return version
+
+    async def unload_adapter(self, name: str) -> int:
+        def edit(state: pb.StageState) -> None:
+            self._adapter("name", name)
+            del state.adapters[name]
+            state.weights_version += 1
+
+        state = await self._to_the_end(self._commit(edit, {}))
+        await self._sync(wait_for_drain=False)
+        return state.weights_version
+
+    async def sleep(self, idle: Callable[[], Awaitable[object]]) -> None:
+        """If the caller leaves, the sleep is called off."""
+        async with self._switching:
+            was_asleep = self.state.asleep
+            self._falling_asleep = True
+            try:
+                with self._waits.because("sleep waits for the requests in flight to finish; abort_all ends them"):
+                    await idle()
+                await self._switch(asleep=True)
+            except asyncio.CancelledError:
+                await self._to_the_end(self._set_asleep(was_asleep))
+                raise
+            finally:
+                self._falling_asleep = False
+
+    async def wake(self) -> None:
+        with self._waits.because("wake waits for an earlier sleep or wake"):
+            await self._switching.acquire()
+        try:
+            await self._switch(asleep=False)
+        finally:
+            self._switching.release()
+
+    async def _switch(self, asleep: bool) -> None:
+        await self._to_the_end(self._set_asleep(asleep))
+        with self._waits.because(f"{'sleep' if asleep else 'wake'} waits for the stages to move their weights"):
+            error = await self._sync(wait_for_drain=asleep)
+        if error:
+            raise error
+
+    async def _set_asleep(self, asleep: bool) -> None:
+        def edit(state: pb.StageState) -> None:
+            state.asleep = asleep
+
+        await self._commit(edit, {})
+
+    def _adapter(self, field: str, name: str) -> str:
+        if name not in self.state.adapters:
+            loaded = f"call load_adapter first, or use one of {quote(sorted(self.state.adapters))}"
+            raise Error(f"{field}: no adapter is named {quote(name)}; {loaded}", grpc.StatusCode.NOT_FOUND, field)
+        return self.state.adapters[name]
+
+    def _check_adapter_room(self, name: str, size: int) -> None:
+        sizes = {held: self._store.records[update].size for held, update in self.state.adapters.items()}
+        sizes.update(self._arriving)
+        sizes[name] = size
+        total = sum(sizes.values())
+        if total > self._limits.max_adapter_bytes:
+            problem = f"{len(sizes)} adapters would hold {total} bytes, over {self._limits.max_adapter_bytes}"
+            raise invalid("weights", f"{problem}; call unload_adapter, or raise --max-adapter-bytes")
+
+    async def _header(self, method: str, upload: Incoming) -> pb.WeightsHeader:
+        check_method(method, await self._denoisers.capabilities())
+        header = await upload.header()
+        if upload.size > self._limits.max_upload_bytes:
+            problem = f"{upload.size} bytes are over the limit of {self._limits.max_upload_bytes}"
+            raise invalid("weights", f"{problem}; send less at a time, or raise --max-upload-bytes")
+        return header
+
+    async def _add(self, header: pb.WeightsHeader, upload: Incoming) -> int:
+        """Receive an update, and make it part of the state. Returns the version."""
+        with contextlib.ExitStack() as stack:
+            update = stack.enter_context(self._store.new_update())
+            try:
+                with self._waits.because("an update waits for its bytes, and for the denoisers to check them"):
+                    digest, checked = await self._receive(update, header, upload)
+            except OSError as error:
+                raise no_room(error) from None
+            added: dict[str, Record] = {}
+
+            def edit(state: pb.StageState) -> None:
+                state.weights_version += 1
+                added[update] = Record.of(header, digest, upload.size, state.weights_version)
+                if header.HasField("lora"):
+                    state.adapters[header.name] = update
+                else:
+                    state.base_id = update
+                    state.base.update(dict.fromkeys(checked.names, update))
+
+            async def commit(file: contextlib.ExitStack) -> int:
+                with file:
+                    return (await self._commit(edit, added)).weights_version
+
+            # From here the file is the commit's to keep or delete, whether or not the caller stays.
+            return await self._to_the_end(commit(stack.pop_all()))
+
+    async def _receive(self, update: str, header: pb.WeightsHeader, upload: Incoming) -> tuple[str, pb.UploadResponse]:
+        """Write the upload down, and pass it to every denoiser as it comes. Returns its digest and their verdict."""
+        with contextlib.ExitStack() as stack:
+            writer = await asyncio.to_thread(Writer, self._store.path(update), header)
+            stack.callback(writer.close)
+            transfers = [replica.transfer() for replica in self._denoisers.sound()]
+            for transfer in transfers:
+                stack.callback(transfer.cancel)
+            await asyncio.gather(*(transfer.begin(update, header, writer.start) for transfer in transfers))
+            async for block in _blocks(upload):
+                await asyncio.to_thread(writer.write, block)
+                await asyncio.gather(*(transfer.send(block) for transfer in transfers))
+            flushing = [asyncio.to_thread(writer.make_durable)] if self._store.durable else []
+            verdicts = await asyncio.gather(*map(_verdict, transfers), *flushing)
+        digest = str(writer.digest)
+        # One denoiser's word is enough: they all hold the same model. Any that missed the update asks for it later.
+        for verdict in verdicts:
+            if verdict is not None:
+                return digest, verdict
+
+        async def resend(lease: Lease) -> pb.UploadResponse:
+            lease.accepted = True
+            lease.running = True
+            return await lease.replica.upload(update, self._store, digest)
+
+        return digest, await self._denoisers.run(resend, lambda _: True, 0, update)
+
+    async def _to_the_end(self, change: Coroutine[Any, Any, T]) -> T:
+        """Run a change to its end even if the caller leaves."""
+        task = asyncio.create_task(change)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return await asyncio.shield(task)
+
+    async def _commit(self, edit: Callable[[pb.StageState], None], added: dict[str, Record]) -> pb.StageState:
+        async with self._committing:
+            state = pb.StageState()
+            state.CopyFrom(self.state)
+            edit(state)
+            if state == self.state:
+                return state
+            fingerprint = (await self._denoisers.capabilities()).fingerprint if added else self._store.fingerprint
+            await self._store.commit(state, fingerprint, added)
+        adapters = sorted(state.adapters)
+        log("info", "state changed", weights_version=state.weights_version, adapters=adapters, asleep=state.asleep)
+        return state
+
+    async def _sync(self, wait_for_drain: bool) -> Error | None:
+        errors = await asyncio.gather(*(pool.sync(wait_for_drain) for pool in self._pools))
+        return next(filter(None, errors), None)
+
+
+async def _blocks(upload: Incoming) -> AsyncIterator[list[bytes]]:
+    block: list[bytes] = []
+    size = 0
+    async for piece in upload.data():
+        block.append(piece)
+        size += len(piece)
+        if size >= BLOCK_BYTES:
+            yield block
+            block = []
+            size = 0
+    yield block
+
+
+async def _verdict(transfer: Transfer) -> pb.UploadResponse | None:
+    """None from a denoiser that failed for a reason of its own. Raises if the update is at fault."""
+    try:
+        return await transfer.finish()
+    except grpc.RpcError as failure:
+        error = Error.from_wire(failure)
+        if error.code == grpc.StatusCode.INVALID_ARGUMENT:
+            raise error from None
+        return None
+
+
+def _hash(words: list[str]) -> str:
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
