@@ -180,8 +180,8 @@ class Pool:
         def behind(replica: Replica) -> bool:
             if not replica.syncing or replica.description is None:
                 return False
-            draining = replica.description.status.active_requests or replica.calls
-            if draining and not wait_for_drain and replica.must_drain(self.state()):
+            has_jobs = not replica.description.state.asleep and replica.calls > 0
+            if has_jobs and not wait_for_drain and replica.must_drain(self.state()):
                 return False
             return replica.revision < revision or replica.sync_error is not None
 
