@@ -38,7 +38,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks
 
 bench-gpu: .venv/installed
-	$(BIN)/python -m benchmarks.full_size
+	$(BIN)/python -m benchmarks.gpu
 
 stubs: .tools/stubs/installed
 	tools/stubs.sh .tools/stubs .

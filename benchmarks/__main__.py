@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Callable
 from functools import cache
@@ -10,11 +11,13 @@ from pathlib import Path
 import torch
 
 import flowtick
-from benchmarks import load, measure, rollouts, thinker
+from benchmarks import adapted, load, measure, product, rollouts, thinker
 from tools import random_model, reference
 
 
-def main(names: list[str], rounds: int, folder: Path, closing: contextlib.ExitStack) -> None:
+def main(
+    names: list[str], rounds: int, workload: adapted.Workload, folder: Path, closing: contextlib.ExitStack
+) -> None:
     peak, details = measure.matmul_peak(), []
 
     @cache
@@ -31,12 +34,17 @@ def main(names: list[str], rounds: int, folder: Path, closing: contextlib.ExitSt
         return ratio
 
     workloads: dict[str, tuple[str, Callable[[], str]]] = {
-        "groups": ("Groups of 8 at 256² | 1.25×", lambda: race("groups", rollouts.groups)),
+        "lora": (f"{workload} | 1.4×", lambda: adapted.race(workload, folder / "wide", rounds)),
+        "product": ("A block's products on 1,024 rows, by width | 1×", lambda: product.race(3 * rounds)),
+        "groups": ("Small model: groups of 8 at 256² | 1.25×", lambda: race("groups", rollouts.groups)),
         "shared": (
-            "The same with `share_initial_noise` | 1.6×",
+            "Small model: the same with `share_initial_noise` | 1.6×",
             lambda: race("shared", lambda number: rollouts.groups(number, share_initial_noise=True)),
         ),
-        "singles": ("32 concurrent single requests, 64² to 192² | 1.7×", lambda: race("singles", rollouts.singles)),
+        "singles": (
+            "Small model: 32 concurrent single requests, 64² to 192² | 1.7×",
+            lambda: race("singles", rollouts.singles),
+        ),
         "vae": ("VAE decode, `base_dim` 32 | 2.5×", lambda: rollouts.vae(folder / "vae", rounds)),
         "thinker": ("8 concurrent texts of 64 tokens, SmolLM2-135M | 3×", lambda: thinker.race(min(rounds, 3))),
         "idle": ("Denoiser idle under load | under 3%", lambda: load.idle(bench().client)),
@@ -59,5 +67,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="the first column's names (default: all)")
     parser.add_argument("--rounds", type=int, default=4)
+    sizes = parser.add_argument_group("the size of the `lora` row")
+    for field in dataclasses.fields(adapted.Workload):
+        sizes.add_argument(f"--{field.name}", type=int, default=field.default, help="(default: %(default)s)")
+    flags = vars(parser.parse_args())
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as opened:
-        main(**vars(parser.parse_args()), folder=Path(scratch), closing=opened)
+        main(flags.pop("names"), flags.pop("rounds"), adapted.Workload(**flags), Path(scratch), opened)

@@ -34,10 +34,13 @@ class Race:
             check(results["ours"], results["baseline"])
         return race
 
-    def __str__(self) -> str:
+    @property
+    def ratio(self) -> str:
         ratios = [theirs / ours for ours, theirs in zip(self.ours, self.baseline, strict=True)]
-        seconds = f"{statistics.median(self.ours):.3g} s against {statistics.median(self.baseline):.3g} s"
-        return f"**{statistics.median(ratios):.2f}×** ({min(ratios):.2f}–{max(ratios):.2f}): {seconds}"
+        return f"**{statistics.median(ratios):.2f}×** ({min(ratios):.2f}–{max(ratios):.2f})"
+
+    def __str__(self) -> str:
+        return f"{self.ratio}: {statistics.median(self.ours):.3g} s against {statistics.median(self.baseline):.3g} s"
 
 
 def matmul_peak() -> float:

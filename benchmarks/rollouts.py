@@ -5,7 +5,7 @@ import resource
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,15 +56,14 @@ class Bench:
 
         def ours(number: int) -> list[flowtick.Result]:
             # A salt of its own, so that no round finds another workload's prompts in the cache.
-            outcomes = dict(self.client.rollout_many(make(number), concurrency=32, cache_salt=str(time.time())))
-            finished.append([result for _, result in sorted(outcomes.items()) if isinstance(result, flowtick.Result)])
+            finished.append(in_order(self.client.rollout_many(make(number), 32, cache_salt=str(time.time()))))
             return finished[-1]
 
         def baseline(number: int) -> list[dict[str, Any]]:
             plain_loop.extend(results := [reference.rollout(self.stock, **request) for request in make(number)])
             return results
 
-        race = Race.run(ours, baseline, _check, self.rounds)
+        race = Race.run(ours, baseline, check, self.rounds)
         counted = [result for results in finished[1:] for result in results]
         stages, theirs = defaultdict(list), plain_loop[len(finished[0]) :]
         for result in counted:
@@ -93,7 +92,16 @@ class Bench:
         return calls * sum(transformer_flops(self.stock.transformer.config, tokens, text.shape[1]) for text in branches)
 
 
-def _check(results: list[flowtick.Result], expected: list[dict[str, Any]]) -> None:
+def in_order(outcomes: Iterable[tuple[int, flowtick.Result | flowtick.Error]]) -> list[flowtick.Result]:
+    results = {}
+    for index, outcome in outcomes:
+        if isinstance(outcome, flowtick.Error):
+            raise outcome
+        results[index] = outcome
+    return [results[index] for index in sorted(results)]
+
+
+def check(results: list[flowtick.Result], expected: list[dict[str, Any]]) -> None:
     for ours, theirs in zip(results, expected, strict=True):
         np.testing.assert_allclose(ours.all_latents[:, 1:], theirs["after"], atol=1e-4, rtol=0)
         np.testing.assert_allclose(ours.all_log_probs, theirs["log_probs"], atol=1e-5, rtol=0)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.attention.varlen
 
 import flowtick
-from benchmarks import full_size
+from benchmarks import counts
 from denoise_svc.layers import attention, kernels
 from denoise_svc.pipelines.qwen_image import Pipeline, modulation
 from denoise_svc.pipelines.qwen_image.layers import Layers
@@ -18,11 +18,11 @@ from denoise_svc.pipelines.qwen_image.transformer import Input, Transformer
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
-from flowtick.options import DenoiserOptions, Limits, ModelOptions
+from flowtick.options import DenoiserOptions, Limits
 from flowtick.pipeline import Job
 from gateway.admission import admit
 from tests.support.checks import assert_same_bits, grey_levels_apart
-from tools import random_model, reference
+from tools import reference
 
 DEMO = Checkpoint.find("demo")
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
@@ -132,7 +132,7 @@ def test_weights_that_change_asleep_or_awake_survive_the_next_sleep():
 def test_a_full_size_step_reads_nothing_back_from_the_device():
     """A tensor on the meta device has no values, so any read of one raises."""
     pipeline, placement = load(eager=True), Placement(torch.device("meta"), torch.bfloat16)
-    layers = Layers(random_model.transformer_config(**full_size.FULL_SIZE), placement, kernels.Kernels())
+    layers = Layers(counts.FULL_SIZE, placement, kernels.Kernels())
     layers.fill(lambda name: torch.empty(layers.shapes[name], device="meta"))
     pipeline.placement, pipeline.layers, pipeline.modulation = placement, layers, Modulation(layers)
     pipeline.transformer = Transformer(layers)
@@ -166,12 +166,6 @@ def test_tiling_depends_on_the_size_and_the_flag_alone(stock_demo):
     assert grey_levels_apart(tiled.vae(large, (20, 20)), reference.decode(stock, large[None], 320, 320)[0]) <= 1
     assert not torch.equal(tiled.vae(large, (20, 20)), whole.vae(large, (20, 20)))
     assert torch.equal(tiled.vae(small, (20, 19)), whole.vae(small, (20, 19))) and tiled.numerics != whole.numerics
-
-
-def test_the_full_size_benchmark_runs_at_a_small_size():
-    shape = {"layers": 2, "heads": 2, "head_dim": 16, "text_width": 8}
-    (line,) = full_size.run(ModelOptions(device="cpu", dtype="bf16"), shape, ((64, 2),), rounds=1)
-    assert "× stock" in line
 
 
 @pytest.mark.gpu

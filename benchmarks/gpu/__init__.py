@@ -1,0 +1,1 @@
+"""Everything that needs a card, in one command: `python -m benchmarks.gpu`."""
