@@ -1,6 +1,7 @@
 """The parts that run stock diffusers with peft, on the same random weights."""
 
 import pickle
+from typing import Any
 
 import numpy as np
 import peft
@@ -51,8 +52,10 @@ class Stock:
     def rollouts(self) -> Result:
         """A group as one batch, which is stock's best case."""
         group = self.setting.size.group
-        request = {**self.setting.request(1), "seed": 0, "num_outputs_per_prompt": group}
-        reference.rollout(self.pipeline, **request | {"num_inference_steps": 3})
+        request = self.setting.request(1)
+        request.update(seed=0, num_outputs_per_prompt=group)
+        warm_up: dict[str, Any] = dict(request, num_inference_steps=3)
+        reference.rollout(self.pipeline, **warm_up)
         seconds = self.setting.seconds(lambda: reference.rollout(self.pipeline, **request))
         return {"seconds_each": round(seconds / group, 4), "per_second": round(group / seconds, 2)}
 

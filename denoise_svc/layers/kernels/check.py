@@ -39,11 +39,11 @@ def require_close(name: str, found: Tensor, expected: Tensor, remedy: str = "sta
 def modulate(kernels: Kernels, random: Inputs, width: int) -> None:
     gate, shift, scale = random(3, 3, width).unbind(1)
     rows = random.indexes(2, 0, 1, 1, 2)
-    for residual in ((None, None), (random(_TOKENS, width), gate)):
+    for update, its_gate in ((None, None), (random(_TOKENS, width), gate)):
         stream = random(_TOKENS, width) + 1
         plain_stream = stream.clone()
-        found = kernels.modulate(stream, *residual, shift, scale, rows)
-        require_close("modulate", found, _PLAIN.modulate(plain_stream, *residual, shift, scale, rows))
+        found = kernels.modulate(stream, update, its_gate, shift, scale, rows)
+        require_close("modulate", found, _PLAIN.modulate(plain_stream, update, its_gate, shift, scale, rows))
         require_close("modulate", stream, plain_stream)
 
 
