@@ -41,8 +41,8 @@ FAULTS = (
 _CALLERS = 8
 _PATIENCE = 180
 # Room for one request with large embeddings, so that a second must wait.
-_QUEUE_BYTES = 2 * MIB
-_LARGE_ROWS = 1024
+_QUEUE_BYTES = MIB
+_LARGE_ROWS = 384
 # The refusals that the run provokes, and the words that name each one's cause.
 _REFUSALS = {grpc.StatusCode.DATA_LOSS: "'policy' is damaged", grpc.StatusCode.FAILED_PRECONDITION: "is asleep"}
 # How much a service may have grown by the end: allocators, caches and thread pools keep what they once needed.
@@ -133,7 +133,8 @@ class Run:
                 request |= {
                     "negative_prompt_embeds": embeds[::-1],
                     "num_outputs_per_prompt": 1,
-                    "num_inference_steps": 6,
+                    "num_inference_steps": 2,
+                    "sde_window_size": None,
                 }
             if manner == "stalled":  # with a result too large for gRPC to buffer
                 request |= {"num_outputs_per_prompt": 4, "height": 128, "width": 128, "return_trajectory_latents": True}

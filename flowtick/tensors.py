@@ -1,7 +1,7 @@
 """The tensor codec: NumPy arrays to and from messages."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -54,10 +54,28 @@ def decode(tensor: pb.Tensor, field: str = "tensor") -> np.ndarray:
     return np.frombuffer(data, DTYPES[tensor.dtype]).reshape(tensor.shape)
 
 
-def pieces(data: np.ndarray | bytes, size: int = CHUNK_BYTES) -> Iterator[bytes]:
+def pieces(data: np.ndarray | bytes) -> Iterator[bytes]:
     """Bytes in chunks, each copied only when it is wanted."""
     view = memoryview(data if isinstance(data, bytes) else raw(data).data)
-    return (bytes(view[start : start + size]) for start in range(0, max(len(view), 1), size))
+    return (bytes(view[start : start + CHUNK_BYTES]) for start in range(0, max(len(view), 1), CHUNK_BYTES))
+
+
+def joined(arrays: Iterable[np.ndarray], size: int) -> Iterator[bytes]:
+    """The arrays' bytes back to back, copied once, in pieces of `size` and a last one of what is left."""
+    held: list[memoryview] = []
+    room = size
+    for array in arrays:
+        rest = raw(array).data
+        while rest:
+            held.append(rest[:room])
+            rest = rest[room:]
+            room -= len(held[-1])
+            if not room:
+                yield b"".join(held)
+                held = []
+                room = size
+    if held:
+        yield b"".join(held)
 
 
 def events(arrays: Mapping[str, np.ndarray]) -> Iterator[pb.Event]:

@@ -26,6 +26,7 @@ async def main(flags: dict[str, Any]) -> None:
     serving = ServerOptions.pick(flags)
     server.check(serving)
     options.check_tokens(serving)
+    process.reuse_message_buffers()
 
     def pool(role: str) -> Pool:
         targets = [target.strip() for value in flags[role] for target in value.split(",")]

@@ -21,7 +21,7 @@ from flowtick.errors import Error, invalid, quote
 
 WeightsSource = Mapping[str, Any] | str | os.PathLike[str]
 # Each message has a cost of its own, and larger ones than this fall out of the processor's cache.
-_PIECE_BYTES = 2**19
+_PIECE_BYTES = 2**20
 _ADAPTER_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 _DTYPES = {code: name for name, code in tensors.SAFETENSORS_CODES.items()}
 
@@ -42,6 +42,10 @@ class Upload:
 
     def parts(self) -> Iterator[pb.WeightsPart]:
         yield pb.WeightsPart(header=self.header)
+        for piece in tensors.joined(self._arrays(), _PIECE_BYTES):
+            yield pb.WeightsPart(data=piece)
+
+    def _arrays(self) -> Iterator[np.ndarray]:
         for spec, read in zip(self.header.tensors, self.readers, strict=True):
             try:
                 array = read()
@@ -49,7 +53,7 @@ class Upload:
                 # gRPC would hide an exception raised here. Ending early has the server refuse the whole upload.
                 self.failure = invalid("weights", f"{quote(spec.name)} cannot be read ({error}); give whole tensors")
                 return
-            yield from (pb.WeightsPart(data=piece) for piece in tensors.pieces(array, _PIECE_BYTES))
+            yield array
 
     @contextlib.contextmanager
     def blame(self) -> Iterator[None]:

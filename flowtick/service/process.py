@@ -25,7 +25,10 @@ FAILED = "failed "
 RESTART_WITH = "restart with "
 # A progress bar would break up the log's lines.
 _ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 
 
 def run(
@@ -101,6 +104,12 @@ def keep_freed_memory() -> None:
     """Have glibc reuse a tick's tensors. By default it returns large ones, and each tick faults them in anew."""
     _mallopt(_M_MMAP_MAX, 0)
     _mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def reuse_message_buffers() -> None:
+    """Have glibc keep a few freed buffers of an upload's size, and return every larger one at once."""
+    _mallopt(_M_MMAP_THRESHOLD, 2 * 2**20)
+    _mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
 
 
 def _mallopt(setting: int, value: int) -> None:

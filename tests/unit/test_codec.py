@@ -87,3 +87,11 @@ def test_the_encoders_cache_is_bounded_in_bytes_and_outlives_a_cancel():
         return len(made)
 
     assert asyncio.run(use()) == 4
+
+
+@given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 20))
+def test_joined_arrays_come_in_full_pieces_with_no_byte_lost(lengths, size):
+    arrays = [np.arange(length, dtype=np.int32) + index for index, length in enumerate(lengths)]
+    pieces = list(tensors.joined(arrays, size))
+    assert b"".join(pieces) == b"".join(array.tobytes() for array in arrays)
+    assert all(len(piece) == size for piece in pieces[:-1]) and all(pieces)
