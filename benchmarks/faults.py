@@ -279,7 +279,13 @@ class Run:
 
 def run(requests: int, faults: int, seed: int) -> Report:
     bystanders = {child.pid for child in psutil.Process().children(recursive=True)}
-    flags = {"device": "cpu", "denoisers": 2, "threads": 1, "log_level": "error", "max_queue_bytes": _QUEUE_BYTES}
+    flags: dict[str, Any] = {
+        "device": "cpu",
+        "denoisers": 2,
+        "threads": 1,
+        "log_level": "error",
+        "max_queue_bytes": _QUEUE_BYTES,
+    }
     with (
         tempfile.TemporaryDirectory() as state,
         flowtick.serve(**flags, state_dir=state) as stack,

@@ -138,7 +138,7 @@ def _extra_args(value: Any) -> dict[str, Any]:
 
     if not isinstance(value, Mapping):
         raise invalid("extra_args", f"must be a dict, not {quote(value)}")
-    level = [value]
+    level: list[Any] = [value]
     for _ in range(_MAX_DEPTH):
         members = (item.values() if isinstance(item, Mapping) else item for item in level)
         nested = {id(item): item for group in members for item in group if isinstance(item, Mapping | list | tuple)}
