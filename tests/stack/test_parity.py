@@ -70,9 +70,10 @@ def test_schedules_match_the_published_vectors(client):
 )
 def test_generate_matches_the_stock_pipeline_within_one_grey_level(served, settings, ocr_prompts):
     client, stock = served
-    result = client.generate(ocr_prompts[0], seed=3, num_outputs_per_prompt=2, **settings)
+    prompt = f"a red circle on the left. {ocr_prompts[0]}"  # the demo model draws only the shapes that it knows
+    result = client.generate(prompt, seed=3, num_outputs_per_prompt=2, **settings)
     generators = [torch.Generator().manual_seed(seed) for seed in reference.group_seeds(3, 2)]
-    images = stock(ocr_prompts[0], generator=generators, num_images_per_prompt=2, **settings).images
+    images = stock(prompt, generator=generators, num_images_per_prompt=2, **settings).images
     assert grey_levels_apart(result.pixels, np.stack(images)) <= 1
     assert result.pixels.std() > 2
     np.testing.assert_array_equal(result.sigmas, stock.scheduler.sigmas)
