@@ -114,8 +114,7 @@ class Runner:
         tokens, samples = sum(state.tokens * count for state, count in batch), sum(shares.values())
         try:
             with self._timing("model_seconds"):
-                finite_checks = [check.float().sum() for check in self.pipeline.denoise_step(batch)]
-                sound = torch.stack(finite_checks).isfinite().tolist()  # the tick's one wait for the device
+                sound = _finite(self.pipeline.denoise_step(batch))
         except Exception as cause:
             failure, short_of_memory = self.pipeline.placement.explain(cause), is_out_of_memory(cause)
         else:
@@ -219,3 +218,12 @@ class Runner:
             yield
         finally:
             self.totals[name] += time.perf_counter() - began  # type: ignore[assignment]
+
+
+def _finite(checks: Sequence[torch.Tensor]) -> list[bool]:
+    """The tick's one wait for the device."""
+    try:
+        return torch.stack([check.float().sum() for check in checks]).isfinite().tolist()
+    except torch.OutOfMemoryError:
+        # The step has been taken, and must be reported. This way is slower, and needs none of the device's memory.
+        return [bool(check.cpu().isfinite().all()) for check in checks]

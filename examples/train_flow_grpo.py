@@ -1,13 +1,15 @@
-"""FlowGRPO on the demo model: train a LoRA to draw brighter pictures, with every rollout from the service.
+"""RL on the demo model: a LoRA learns that red goes left and blue goes right, with every rollout from the service.
 
-pip install -e '.[train]' && python examples/train_flow_grpo.py
+pip install -e '.[train]' && python examples/train_flow_grpo.py --algorithm tree
 """
 
 import argparse
 import itertools
 import random
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,100 +17,192 @@ from diffusers import QwenImageTransformer2DModel
 from matplotlib.figure import Figure
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from PIL import Image
+from torch import Tensor
 
 import flowtick
 from flowtick import training
 from flowtick.checkpoint import DEMO
 
-PROMPTS = [
-    f"a {colour} {shape} {place}"
-    for colour, shape, place in itertools.product(
-        ("red", "green", "blue", "yellow", "purple", "white"),
-        ("circle", "square", "triangle"),
-        ("on the left", "on the right", "at the top", "at the bottom", "in the centre"),
-    )
-]
-# Training draws its seeds from above these.
-HELD_OUT = list(enumerate(random.Random(0).sample(PROMPTS, 32)))
-ADAPTER, RANK, LEARNING_RATE, CLIP, GROUPS, GROUP_SIZE = "brighter", 8, 3e-4, 1e-4, 2, 8
-SAMPLING: dict[str, Any] = {"adapter": ADAPTER, "negative_prompt": "", "true_cfg_scale": 4.0, "num_inference_steps": 10}
-EXPLORING: dict[str, Any] = {"noise_level": 0.7, "sde_window_size": 2, "sde_window_range": (0, 3)}
+SHAPES = ("circle", "square", "triangle")
+# No prompt names a place. Training draws its seeds from above these.
+HELD_OUT = list(
+    enumerate(f"a {colour} {shape}" for _, shape, colour in itertools.product(range(4), SHAPES, ("red", "blue")))
+)
+ADAPTER, RANK, CLIP, KL_WEIGHT, GROUP_SIZE = "sides", 8, 1e-4, 1e-3, 8
+SAMPLING: dict[str, Any] = {"adapter": ADAPTER, "num_inference_steps": 10}
+GUIDED: dict[str, Any] = {"negative_prompt": "", "true_cfg_scale": 4.0}
 
 
-def reward(pixels: np.ndarray) -> np.ndarray:
-    """Brightness, from 0 to 1: [B] from [B, H, W, 3]."""
-    return pixels.mean((1, 2, 3)) / 255
+def reward(prompt: str, pixels: np.ndarray) -> np.ndarray:
+    """How far the shape is towards its colour's side, from -1 to 1 at the edges: [B] from [B, H, W, 3]."""
+    background = np.median(pixels, (1, 2), keepdims=True)
+    columns = (np.abs(pixels - background).max(-1) > 64).sum(1)
+    rightwards = columns @ np.linspace(-1, 1, columns.shape[1]) / np.maximum(columns.sum(1), 1)
+    return -rightwards if "red" in prompt else rightwards
 
 
-def draw_held_out(client: flowtick.Client) -> np.ndarray:
-    return np.concatenate([client.generate(prompt, seed=seed, **SAMPLING).pixels for seed, prompt in HELD_OUT])
+def clipped_loss(log_prob: Tensor, rows: training.Batch, advantages: Tensor) -> Tensor:
+    # A move's advantage is the mean over the pictures that descend from it: one, unless the group is a tree.
+    advantage = rows.leaves.float() @ advantages / rows.leaves.sum(1)
+    ratio = (log_prob - rows.log_probs).exp()
+    return -torch.minimum(advantage * ratio, advantage * ratio.clamp(1 - CLIP, 1 + CLIP)).mean()
 
 
-def iterate(client: flowtick.Client, model: Any, optimiser: Any, rng: random.Random) -> tuple[float, float]:
+def grpo_loss(model: Any, rows: training.Batch, advantages: Tensor, exact: bool) -> Tensor:
+    return clipped_loss(training.log_prob(model, rows, exact=exact), rows, advantages)
+
+
+def grpo_loss_with_kl(model: Any, rows: training.Batch, advantages: Tensor, exact: bool) -> Tensor:
+    with torch.no_grad(), model.disable_adapter():
+        reference = training.step(model, rows, exact=exact)
+    step = training.step(model, rows, exact=exact)
+    return clipped_loss(step.log_prob, rows, advantages) + KL_WEIGHT * training.kl(step, reference).mean()
+
+
+def nft_loss(model: Any, rows: training.Batch, advantages: Tensor, exact: bool) -> Tensor:
+    """DiffusionNFT (arXiv:2509.16117) with β = 1. It takes one update a batch, so the old policy is this one."""
+    sigma, noise = 0.7 + 0.3 * torch.rand(len(rows), 1, 1), torch.randn_like(rows.latents)
+    velocity = training.velocity(model, rows, latents=torch.lerp(rows.latents, noise, sigma), sigma=sigma)
+    opposite = 2 * velocity.detach() - velocity
+    errors = [(one - (noise - rows.latents)).square().mean((1, 2)) for one in (velocity, opposite)]
+    good = advantages[rows.sample].clamp(-1, 1) / 2 + 0.5
+    return (good * errors[0] + (1 - good) * errors[1]).mean()
+
+
+class Algorithm(NamedTuple):
+    guidance: dict[str, Any]
+    rollout: dict[str, Any]
+    loss: Callable[[Any, training.Batch, Tensor, bool], Tensor]
+    updates: int = 2
+    learning_rate: float = 1e-3
+
+
+ALGORITHMS = {
+    "flowgrpo": Algorithm(
+        GUIDED, {"sde_window_size": 2, "sde_window_range": (0, 3), "share_initial_noise": True}, grpo_loss_with_kl
+    ),
+    "mixgrpo": Algorithm(
+        GUIDED, {"sde_steps": [0, 1], "share_initial_noise": True, "tail_steps": 3, "solver": "dpm2"}, grpo_loss
+    ),
+    "tree": Algorithm(GUIDED, {"sde_steps": [0, 1], "sde_branches": [4, 2], "tail_steps": 3}, grpo_loss),
+    "nft": Algorithm(
+        {},
+        {"noise_level": 0.0, "logprobs": False, "solver": "dpm2", "outputs": ["pixels", "latents", "prompt_embeds"]},
+        nft_loss,
+        updates=1,
+    ),
+}
+
+
+class Progress(NamedTuple):
+    # Spent on training alone.
+    seconds: float
+    held_out_reward: float
+    pixels: np.ndarray
+
+
+def evaluate(client: flowtick.Client, algorithm: Algorithm, seconds: float) -> Progress:
+    requests = [{"prompt": prompt, "seed": seed} for seed, prompt in HELD_OUT]
+    results: list[Any] = [
+        result for _, result in sorted(client.generate_many(requests, **SAMPLING, **algorithm.guidance))
+    ]
+    rewards = [reward(prompt, result.pixels) for (_, prompt), result in zip(HELD_OUT, results, strict=True)]
+    return Progress(seconds, float(np.mean(rewards)), np.concatenate([result.pixels for result in results]))
+
+
+def iterate(
+    client: flowtick.Client,
+    model: Any,
+    optimiser: Any,
+    rng: random.Random,
+    algorithm: Algorithm = ALGORITHMS["flowgrpo"],
+    exact: bool = False,
+) -> tuple[float, float]:
     """Sample, update, and push the new LoRA. Returns the mean reward, and the drift before the update."""
-    requests = [{"prompt": prompt, "seed": rng.randrange(1000, 2**32)} for prompt in rng.sample(PROMPTS, GROUPS)]
-    finished = client.rollout_many(requests, num_outputs_per_prompt=GROUP_SIZE, **SAMPLING, **EXPLORING)
-    groups: list[Any] = [group for _, group in sorted(finished)]
-    batch = training.collate(groups)
-    if (drift := training.drift(model, batch)) > 1e-5:
+    prompts = [f"a {colour} {rng.choice(SHAPES)}" for colour in ("red", "blue")]
+    requests = [{"prompt": prompt, "seed": rng.randrange(1000, 2**32)} for prompt in prompts]
+    settings = SAMPLING | algorithm.guidance | algorithm.rollout
+    groups: list[Any] = [
+        group for _, group in sorted(client.rollout_many(requests, num_outputs_per_prompt=GROUP_SIZE, **settings))
+    ]
+    if settings.get("logprobs", True):
+        batch = training.collate(groups)
+        drift = training.drift(model, batch, exact=exact)
+    else:
+        batch, drift = training.collate_clean(groups), 0.0
+    if drift > (0 if exact else 1e-5 if model.dtype == torch.float32 else 2e-2):
         raise SystemExit(f"the ratio is {drift:.1e} from 1 before the update: the trainer and the service disagree")
 
-    rewards = torch.tensor(np.stack([reward(group.pixels) for group in groups]), dtype=torch.float32)
-    advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)).flatten()
-    for part in batch[rng.sample(range(len(batch)), len(batch))].split(len(batch) // 2):
-        ratio, advantage = (training.log_prob(model, part) - part.log_probs).exp(), advantages[part.sample]
-        loss = -torch.minimum(advantage * ratio, advantage * ratio.clamp(1 - CLIP, 1 + CLIP)).mean()
+    rewards = torch.tensor(
+        np.stack([reward(*pair) for pair in zip(prompts, (group.pixels for group in groups), strict=True)])
+    ).float()
+    advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 0.05)).flatten()
+    for rows in batch[rng.sample(range(len(batch)), len(batch))].split(len(batch) // algorithm.updates):
         optimiser.zero_grad()
-        loss.backward()
+        algorithm.loss(model, rows, advantages, exact).backward()
         optimiser.step()
     client.load_adapter(ADAPTER, get_peft_model_state_dict(model))
     return float(rewards.mean()), drift
 
 
-def train(client: flowtick.Client, iterations: int, out: Path, seed: int = 0) -> None:
+def train(
+    client: flowtick.Client, iterations: int, out: Path, seed: int = 0, algorithm: str = "flowgrpo", exact: bool = False
+) -> list[Progress]:
+    """In the stack's dtype. Returns the held-out results from before, after, and every tenth iteration."""
     torch.manual_seed(seed)
+    chosen, dtype = ALGORITHMS[algorithm], getattr(torch, client.capabilities().dtype)
+    base = QwenImageTransformer2DModel.from_pretrained(str(DEMO / "transformer"), dtype=dtype)
     # With alpha equal to the rank, load_adapter needs nothing but the tensors.
-    lora = LoraConfig(r=RANK, lora_alpha=RANK, init_lora_weights="gaussian", target_modules="all-linear")
-    model = get_peft_model(QwenImageTransformer2DModel.from_pretrained(DEMO / "transformer"), lora)
-    optimiser = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], LEARNING_RATE)
-    rng, curve = random.Random(seed), []
+    model = get_peft_model(base, LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear"))
+    optimiser = torch.optim.AdamW(
+        [weight for weight in model.parameters() if weight.requires_grad], chosen.learning_rate
+    )
+    rng, seconds = random.Random(seed), 0.0
 
     client.load_adapter(ADAPTER, get_peft_model_state_dict(model))
     try:
-        before = draw_held_out(client)
-        for iteration in range(iterations):
-            mean, drift = iterate(client, model, optimiser, rng)
-            curve.append(mean)
-            print(f"iteration {iteration + 1:3}  reward {mean:.3f}  drift {drift:.1e}", flush=True)
-        after = draw_held_out(client)
+        curve = [evaluate(client, chosen, seconds)]
+        for iteration in range(1, iterations + 1):
+            began = time.perf_counter()
+            mean, drift = iterate(client, model, optimiser, rng, chosen, exact)
+            seconds += time.perf_counter() - began
+            shown = "" if algorithm == "nft" else f"  drift {drift:.2g}"
+            print(f"iteration {iteration:3}  reward {mean:6.3f}{shown}", flush=True)
+            if iteration % 10 == 0 or iteration == iterations:
+                curve.append(evaluate(client, chosen, seconds))
     finally:
         client.unload_adapter(ADAPTER)
 
     model.save_pretrained(out / "lora")
-    save_figures(out, curve, before, after)
-    print(f"held-out reward {reward(before).mean():.3f} -> {reward(after).mean():.3f}; pictures and LoRA in {out}")
+    save_figures(out, curve)
+    print(
+        f"held-out reward {curve[0].held_out_reward:.3f} -> {curve[-1].held_out_reward:.3f}; pictures and LoRA in {out}"
+    )
+    return curve
 
 
-def save_figures(out: Path, curve: list[float], before: np.ndarray, after: np.ndarray) -> None:
-    for name, pixels in (("before", before), ("after", after)):
+def save_figures(out: Path, curve: list[Progress]) -> None:
+    for name, pixels in (("before", curve[0].pixels), ("after", curve[-1].pixels)):
         rows = [np.hstack(list(pixels[start : start + 8])) for start in range(0, len(pixels), 8)]
         Image.fromarray(np.vstack(rows)).save(out / f"{name}.png")
     figure = Figure((6, 3), layout="constrained")
     axes = figure.subplots()
-    axes.plot(range(len(curve)), curve, label="training rollouts")
-    axes.plot([0, len(curve)], [reward(before).mean(), reward(after).mean()], "o", label="held-out seeds")
-    axes.set(xlabel="iterations done", ylabel="reward (brightness)")
-    axes.legend()
+    axes.plot([point.seconds for point in curve], [point.held_out_reward for point in curve], "o-")
+    axes.set(xlabel="seconds of training", ylabel="held-out reward")
     figure.savefig(out / "reward.png")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Train a LoRA on the demo model with FlowGRPO.")
+    parser = argparse.ArgumentParser(description="Train a LoRA on the demo model.")
+    parser.add_argument("--algorithm", choices=ALGORITHMS, default="flowgrpo")
     parser.add_argument("--iterations", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--exact", action="store_true", help="keep the ratio at exactly 1")
     parser.add_argument("--out", type=Path, default=Path("out/train"))
     flags = parser.parse_args()
-    # The model is too small to gain from more threads.
+    # The model is too small to gain from more threads. With --exact, both sides must have the same number.
     torch.set_num_threads(1)
-    with flowtick.serve(device="cpu", threads=1) as stack, flowtick.Client(stack.address) as connected:
-        train(connected, flags.iterations, flags.out, flags.seed)
+    serving = flowtick.serve(device="cpu", threads=1, dtype=flags.dtype, exact=flags.exact)
+    with serving as stack, flowtick.Client(stack.address) as connected:
+        train(connected, flags.iterations, flags.out, flags.seed, flags.algorithm, flags.exact)

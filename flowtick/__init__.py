@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flowtick.batch.results import load
+    from flowtick.batch.sheet import contact_sheet
     from flowtick.client.aio import AsyncClient
     from flowtick.client.blocking import Client
     from flowtick.client.events import Event
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from flowtick.errors import Error
     from flowtick.launcher.stack import Stack, serve
 
-__all__ = ["AsyncClient", "Client", "Error", "Event", "Result", "Stack", "load", "serve"]
+__all__ = ["AsyncClient", "Client", "Error", "Event", "Result", "Stack", "contact_sheet", "load", "serve"]
 
 # Each name is imported when first used, so that `flowtick --help` and the services load only what they need.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "Event": "client.events",
     "Result": "client.result",
     "Stack": "launcher.stack",
+    "contact_sheet": "batch.sheet",
     "load": "batch.results",
     "serve": "launcher.stack",
 }
@@ -30,6 +32,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"flowtick.{_HOMES[name]}"), name)
-    if name in ("training", "compat"):
+    if name in ("training", "compat", "models"):
         return importlib.import_module(f"flowtick.{name}")
     raise AttributeError(f"module 'flowtick' has no attribute {name!r}")

@@ -1,8 +1,10 @@
 """A checkpoint's folder: finding it, reading its configs, and telling it from others."""
 
+import contextlib
 import hashlib
 import json
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -63,6 +65,14 @@ class Checkpoint:
             except SafetensorError as error:
                 raise invalid("model", f"{file} is damaged ({error}); download the model again") from None
         return shapes
+
+    @contextlib.contextmanager
+    def reading(self, folder: str) -> Iterator[Callable[[str], Any]]:
+        """A function from a name to that component's torch tensor, in whichever shard that is."""
+        with contextlib.ExitStack() as opened:
+            files = [opened.enter_context(safe_open(path, "pt")) for path in self.weight_files(folder)]
+            shard = {name: file for file in files for name in file.offset_keys()}
+            yield lambda name: shard[name].get_tensor(name)
 
     def parameters(self, folder: str = "", without: tuple[str, ...] = ()) -> int:
         """How many numbers a component holds, in tensors whose names contain none of `without`."""

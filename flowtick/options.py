@@ -125,6 +125,7 @@ class DenoiserOptions(Options):
     memory_budget: int | None = flag(None, "bytes for live requests' state and KV caches (default: from free memory)")
     vae_tile_above: int | None = flag(None, "decode images of more pixels than this in tiles, which changes them")
     offload_modulation: bool = flag(False, "keep the modulation weights, a third of Qwen-Image, off the GPU")
+    exact: bool = flag(False, "do the arithmetic of training.log_prob(exact=True), so that the ratio is exactly 1")
     eager: bool = flag(False, "use plain PyTorch in place of compiled kernels")
     attention: str | None = flag(
         None,

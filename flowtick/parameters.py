@@ -1,14 +1,15 @@
 """What the client, the gateway and the stages must agree on about a request's fields."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.json_format import MessageToDict
 
 from flowtick import v1 as pb
 
+T = TypeVar("T")
 METHODS = ("generate", "rollout", "encode")
 _SAMPLING = ("generate", "rollout")
 _ROLLOUT = ("rollout",)
@@ -54,17 +55,23 @@ TABLE = {
     "prompt_mask": Field(Role.TOKEN_MASK, METHODS),
     "prompt_embeds": Field(Role.EMBEDDING, METHODS, bulky=True),
     "prompt_embeds_mask": Field(Role.EMBEDDING, METHODS, bulky=True),
+    "pooled_prompt_embeds": Field(Role.EMBEDDING, METHODS, bulky=True, late=True),
+    "t5_prompt_ids": Field(Role.TOKEN_IDS, METHODS, late=True),
     "negative_prompt": Field(Role.TEXT, METHODS),
     "negative_prompt_ids": Field(Role.TOKEN_IDS, METHODS),
     "negative_prompt_mask": Field(Role.TOKEN_MASK, METHODS),
     "negative_prompt_embeds": Field(Role.EMBEDDING, METHODS, bulky=True),
     "negative_prompt_embeds_mask": Field(Role.EMBEDDING, METHODS, bulky=True),
+    "negative_pooled_prompt_embeds": Field(Role.EMBEDDING, METHODS, bulky=True, late=True),
+    "negative_t5_prompt_ids": Field(Role.TOKEN_IDS, METHODS, late=True),
     "max_sequence_length": Field(Role.ENCODING, METHODS),
     "image": Field(Role.ENCODING, METHODS, bulky=True),
     "height": Field(Role.DRAWING),
     "width": Field(Role.DRAWING),
     "num_inference_steps": Field(Role.DRAWING),
     "sigmas": Field(Role.DRAWING),
+    "flow_shift": Field(Role.DRAWING, late=True),
+    "solver": Field(Role.DRAWING, late=True),
     "true_cfg_scale": Field(Role.DRAWING),
     "cfg_normalize": Field(Role.DRAWING),
     "guidance_scale": Field(Role.DRAWING),
@@ -84,6 +91,8 @@ TABLE = {
     "logprobs": Field(Role.EXPLORING, _ROLLOUT),
     "include_logprob_normalizer": Field(Role.EXPLORING, _ROLLOUT),
     "outputs": Field(Role.EXPLORING, _ROLLOUT),
+    "tail_steps": Field(Role.EXPLORING, _ROLLOUT, late=True),
+    "sde_branches": Field(Role.EXPLORING, _ROLLOUT, late=True),
     "latents": Field(Role.HAND_OFF, bulky=True),
     "start_step": Field(Role.HAND_OFF),
     "stop_step": Field(Role.HAND_OFF),
@@ -118,8 +127,14 @@ DELIVERY = with_role(Role.DELIVERY)
 WRITING = with_role(Role.WRITING)
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP")
 SDE_TYPES = ("sde", "cps", "dance_sde")
-# The names that `outputs` may hold.
-OUTPUTS = ("all_latents", "all_next_latents", "all_log_probs", "all_timesteps", *EMBEDDINGS, "pixels", "latents")
+SOLVERS = ("euler", "dpm2")
+# What a name of the negative prompt starts with, among fields and among a job's tensors.
+NEGATIVE = "negative_"
+# A rollout sends these only if `outputs` names them.
+_ON_REQUEST = ("pixels", "latents", "all_means", "all_stds", "all_velocities")
+# The sampler's tensors that `outputs` may name. It may name a prompt's too.
+OUTPUTS = ("all_latents", "all_next_latents", "all_log_probs", "all_timesteps", "nodes", *_ON_REQUEST)
+TRAJECTORY = ("trajectory_latents", "trajectory_timesteps", "trajectory_decoded")
 _BLANK = pb.Request()
 
 
@@ -152,6 +167,30 @@ def has_negative(request: pb.Request) -> bool:
     return not {"negative_prompt", "negative_prompt_ids", "negative_prompt_embeds"}.isdisjoint(given(request))
 
 
+def branches(conditioning: Mapping[str, T]) -> list[dict[str, T]]:
+    """A job's named tensors for the prompt, and then for the negative prompt if it is guided.
+
+    Both have the same names. What the negative prompt has none of its own of, such as an input image, it shares.
+    """
+    positive = {name: value for name, value in conditioning.items() if not name.startswith(NEGATIVE)}
+    negative = {name.removeprefix(NEGATIVE): value for name, value in conditioning.items() if name not in positive}
+    return [positive, positive | negative] if negative else [positive]
+
+
+def conditioning_names(capabilities: pb.Capabilities) -> list[str]:
+    """The prompts' tensors that a result of this pipeline may hold."""
+    names = ["prompt_embeds", "prompt_embeds_mask", *sorted(capabilities.conditioning)]
+    return names + [NEGATIVE + name for name in names]
+
+
+def latent_shape(capabilities: pb.Capabilities, height: int, width: int) -> tuple[int, ...]:
+    """Of one sample."""
+    stride = capabilities.latent_stride or capabilities.size_multiple or 1
+    if capabilities.channels_first:
+        return capabilities.latent_channels, height // stride, width // stride
+    return (height // stride) * (width // stride), capabilities.latent_channels
+
+
 def takes_token_ids(capabilities: pb.Capabilities) -> bool:
     """Only an explicit False refuses `prompt_ids` and `negative_prompt_ids`."""
     declared = capabilities.HasField("supports_pre_tokenized_prompt_ids")
@@ -179,18 +218,17 @@ def has_gaps(steps: Sequence[int]) -> bool:
 
 
 def wanted(request: pb.Request, method: str) -> set[str]:
-    """The tensors that an admitted request returns; the negative embeddings only where it has them."""
+    """The tensors that the denoiser returns for an admitted request."""
     names = {"latents" if request.output_type == "latent" else "pixels"}
-    if method == "encode":
-        return set(EMBEDDINGS)
     if method == "rollout":
-        names |= {"all_latents", "all_timesteps", *EMBEDDINGS}
+        names |= {"all_latents", "all_timesteps"}
         if request.logprobs:
             names.add("all_log_probs")
         if has_gaps(request.sde_steps):
             names.add("all_next_latents")
         if request.outputs:
-            names = (names | {"latents", "pixels"}) & set(request.outputs)
+            names = names.union(_ON_REQUEST).intersection(request.outputs)
+        names.add("nodes")
     if stop_step(request) < request.num_inference_steps:
         names.add("latents")
     if request.return_trajectory_latents:

@@ -4,6 +4,7 @@ Methods run on the stage's one model thread, with gradients off, unless they say
 `flowtick.errors.invalid(field, message)`.
 """
 
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
@@ -16,11 +17,13 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
+from flowtick import models
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
 from flowtick.errors import Error, invalid, quote
 from flowtick.host_copy import HostCopy
+from flowtick.models import FlowModel
 from flowtick.options import DenoiserOptions
 
 ENTRY_POINTS = "flowtick.pipelines"
@@ -100,7 +103,7 @@ class DenoiserHalf(ABC, Generic[S]):
     # A user's pipeline names its encoder half here, if it has one.
     encoder: ClassVar[type[EncoderHalf[Any]] | None] = None
     # Set by `__init__`. The service fills in the names, the fingerprint and the dtype, and the gateway adds the
-    # parameters that it handles itself: seed, seeds, output_type, timeout, progress, modalities and cache_salt.
+    # parameters that it handles itself, which `flowtick.parameters.UNIVERSAL` lists.
     capabilities: pb.Capabilities
     # The flags that change results. The replicas of a pool must agree on this.
     numerics: str = ""
@@ -184,22 +187,46 @@ def _move_modules(half: object, device: torch.device) -> None:
 
 
 def find_half(checkpoint: Checkpoint, pipeline: str | None, package: str) -> Any:
-    """The class that serves a checkpoint in the stage whose pipelines are in `package`.
+    """What makes the half that serves a checkpoint, in the stage whose pipelines are in `package`.
 
     None if the stage has no part in it. A user's subclass of a built-in pipeline keeps that one's encoder half.
     """
-    index, config = checkpoint.config("model_index.json"), checkpoint.config("config.json")
-    kind = index.get("_class_name") or config.get("model_type")
-    installed = importlib.metadata.entry_points(group=ENTRY_POINTS)
-    if pipeline is not None or (kind in installed.names and kind not in BUILT_IN):
-        half = _load(pipeline or str(kind), installed)
+    if family := find_family(checkpoint, pipeline):
+        return functools.partial(_built_in(package, family.served_by), family=family)
+    if own := _users_own(checkpoint, pipeline):
         if package == _DENOISERS:
-            return half
-        homes = [base.__module__.split(".")[2] for base in half.__mro__ if base.__module__.startswith(f"{_DENOISERS}.")]
-        return half.encoder or (_built_in(package, homes[0]) if homes else None)
+            return own
+        homes = [base.__module__.split(".")[2] for base in own.__mro__ if base.__module__.startswith(f"{_DENOISERS}.")]
+        return own.encoder or (_built_in(package, homes[0]) if homes else None)
+    other = "diffusers_adapter" if checkpoint.config("model_index.json") else "causal_lm"
+    return _built_in(package, BUILT_IN.get(_kind(checkpoint), other))
+
+
+def find_family(checkpoint: Checkpoint, pipeline: str | None) -> type[FlowModel] | None:
+    """The description under which the sampler serves a checkpoint, if it does."""
+    if own := _users_own(checkpoint, pipeline):
+        return own if issubclass(own, FlowModel) else None
+    family = models.for_checkpoint(_kind(checkpoint))
+    # With a scheduler of another kind, the stock pipeline can still run whole.
+    return family if family and family(checkpoint).has_euler_scheduler() else None
+
+
+def _kind(checkpoint: Checkpoint) -> str:
+    kind = checkpoint.config("model_index.json").get("_class_name") or checkpoint.config("config.json").get(
+        "model_type"
+    )
     if kind is None:
         raise invalid("model", f"{checkpoint.path} holds no model_index.json or config.json; give a model's own folder")
-    return _built_in(package, BUILT_IN.get(kind, "diffusers_adapter" if index else "causal_lm"))
+    return str(kind)
+
+
+def _users_own(checkpoint: Checkpoint, pipeline: str | None) -> Any:
+    """A registered pipeline wins over every built-in one that is newer than the first release."""
+    installed = importlib.metadata.entry_points(group=ENTRY_POINTS)
+    if pipeline is not None:
+        return _load(pipeline, installed)
+    kind = _kind(checkpoint)
+    return _load(kind, installed) if kind in installed.names and kind not in BUILT_IN else None
 
 
 def _built_in(package: str, name: str) -> Any:
@@ -207,14 +234,15 @@ def _built_in(package: str, name: str) -> Any:
     return importlib.import_module(module).Pipeline if importlib.util.find_spec(module) else None
 
 
-def _load(name: str, installed: importlib.metadata.EntryPoints) -> type[DenoiserHalf[Any]]:
+def _load(name: str, installed: importlib.metadata.EntryPoints) -> type[DenoiserHalf[Any]] | type[FlowModel]:
     sys.path.append(os.getcwd())  # last, so that a user's folders hide none of our packages
     try:
         entry = installed[name] if name in installed.names else importlib.metadata.EntryPoint(name, name, ENTRY_POINTS)
-        half = entry.load()
+        own = entry.load()
     except (ImportError, AttributeError, ValueError) as error:
         remedy = f"give module:Class, or the name of an entry point in {ENTRY_POINTS}"
         raise invalid("pipeline", f"{quote(name)} cannot be loaded ({error}); {remedy}") from None
-    if not (isinstance(half, type) and issubclass(half, DenoiserHalf)):
-        raise invalid("pipeline", f"{quote(name)} must be a subclass of flowtick.pipeline.DenoiserHalf")
-    return half
+    if not (isinstance(own, type) and issubclass(own, DenoiserHalf | FlowModel)):
+        bases = "flowtick.models.FlowModel or of flowtick.pipeline.DenoiserHalf"
+        raise invalid("pipeline", f"{quote(name)} must be a subclass of {bases}")
+    return own

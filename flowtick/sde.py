@@ -58,8 +58,13 @@ class Transition:
         return mean + noise * self.std
 
     def log_prob(self, mean: torch.Tensor, next_latents: torch.Tensor) -> torch.Tensor:
-        """One sample's, from [tokens, channels]. A reduction over a batch would sum in another order."""
+        """One sample's, from a matrix: see `as_matrix`. A reduction over a batch would sum in another order."""
         return self.offset - (next_latents - mean).square().mean(-1).mean(-1) * self.precision
+
+
+def as_matrix(sample: torch.Tensor) -> torch.Tensor:
+    """One sample of any shape, as `log_prob` takes it."""
+    return sample.flatten(0, -2)
 
 
 def guide(positive: torch.Tensor, negative: torch.Tensor, scale: float, normalize: bool) -> torch.Tensor:

@@ -5,12 +5,11 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid, unavailable
-from flowtick.parameters import BULKY, PROMPTS, given, stop_step, wanted, without
+from flowtick.parameters import BULKY, PROMPTS, given, stop_step, without
+from gateway import conditioning
 from gateway.admission import Admitted
 from gateway.budget import Charge
 from gateway.pool import Lease, Pool
@@ -63,7 +62,7 @@ class Flow:
                     drawn.ClearField("finish_reason")
                 result.MergeFrom(drawn)
                 result.weights_version = job.weights_version
-            await self._send_embeddings()
+            await self._send_conditioning()
         result.seeds[:] = job.request.seeds
         result.parameters.CopyFrom(without(job.request, *PROMPTS, *BULKY))
         return result
@@ -146,14 +145,10 @@ class Flow:
         if job.weights.adapter_id:
             self._result.adapter_version = self._updates.version_of(job.weights.adapter_id)
 
-    async def _send_embeddings(self) -> None:
-        """One copy of each, which the client broadcasts over the group."""
-        names, arrays = wanted(self._job.request, self._job.method), {}
-        for name in ("prompt_embeds", "negative_prompt_embeds"):
-            if name in self._job.conditioning and names & {name, f"{name}_mask"}:
-                arrays[name] = embeds = tensors.decode(self._job.conditioning[name])
-                arrays[f"{name}_mask"] = np.ones(embeds.shape[:2], np.int64)
-        for event in tensors.events({name: array for name, array in arrays.items() if name in names}):
+    async def _send_conditioning(self) -> None:
+        arrays, left_out = conditioning.returned(self._job, await self._stages.denoisers.capabilities())
+        self._result.left_out.extend(left_out)
+        for event in tensors.events(arrays):
             await self._send(event)
 
     @contextlib.contextmanager

@@ -48,7 +48,7 @@ class Ours:
 
     def attention(self) -> Result:
         """A step with each kernel: of the large image, of it with a prompt of a new length, and of a group."""
-        model, size, times = self.pipeline.transformer, self.size, self.setting.milliseconds
+        model, size, times = self.pipeline.network.transformer, self.size, self.setting.milliseconds
         default = model.attention
         found: Result = {}
         for name in attention.offered(model.placement, model.head_dim):
@@ -86,11 +86,11 @@ class Ours:
         usual, side = self.pipeline.placement, self.size.side
         found = {}
         for name, deterministic in (("default", False), ("deterministic", True)):
-            self.pipeline.placement = dataclasses.replace(usual, deterministic=deterministic)
+            self.pipeline.network.placement = dataclasses.replace(usual, deterministic=deterministic)
             others = self._start(side, steps=3, outputs=3, text_tokens=31), self._start(side // 2, steps=4)
             amid = self._finish(*others, self._start(side, steps=3))
             found[name] = float(np.abs(amid - self._finish(self._start(side, steps=3))).max())
-        self.pipeline.placement = usual
+        self.pipeline.network.placement = usual
         if found["deterministic"] != 0:
             raise AssertionError(f"--deterministic depends on the batch: {found}")
         return {"largest_difference": found}
@@ -136,11 +136,7 @@ class Ours:
         """The last request's latents."""
         while batch := [(state, state.samples) for state in states if state.samples]:
             self.pipeline.denoise_step(batch)
-        self.pipeline.decode_part(states[-1], 1)
-        latents = self.pipeline.decode(states[-1])["all_latents"].cpu().numpy()
-        for state in states:
-            self.pipeline.release(state)
-        return latents
+        return self.pipeline.decode(states[-1])["all_latents"].cpu().numpy()
 
 
 def rollouts(setting: Setting) -> Result:

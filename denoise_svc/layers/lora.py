@@ -10,6 +10,7 @@ from denoise_svc.layers.kernels import Kernels
 from denoise_svc.layers.linear import Linear
 from denoise_svc.layers.lora_formats import Factors
 from flowtick.device import Placement
+from flowtick.pipeline import Job
 
 _serials = itertools.count()
 
@@ -99,6 +100,10 @@ class Lora(NamedTuple):
 
     adapter: Adapter
     scale: float
+
+    @classmethod
+    def of(cls, job: Job) -> "Lora | None":
+        return cls(job.adapter, job.request.lora_scale) if job.adapter and job.request.lora_scale else None
 
     @property
     def key(self) -> tuple[int, float]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from flowtick import v1 as pb
-from flowtick.errors import invalid, quote
+from flowtick.errors import Error, invalid, quote
 
 _WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod|base_layer)\.")
 _PREFIXES = re.compile(r"^(base_model\.model\.|transformer\.|diffusion_model\.|module\.|lora_unet_)+")
@@ -34,6 +34,21 @@ def require_floats(key: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> No
     if tensor.shape != shape or not tensor.is_floating_point():
         given = f"{tensor.dtype} of shape {list(tensor.shape)}"
         raise invalid("weights", f"{quote(key)} is {given}; give floats of shape {list(shape)}")
+
+
+def read_base(weights: Mapping[str, torch.Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
+    """Replacements for a transformer's own tensors, checked, under the checkpoint's names."""
+    checked = {}
+    for key, tensor in weights.items():
+        name = own_name(key)
+        if name not in shapes:
+            remedy = "send it with load_adapter" if "lora" in key else "use the names in its state_dict()"
+            raise invalid("weights", f"{quote(key)} fits nothing in the transformer; {remedy}")
+        if name in checked:
+            raise invalid("weights", f"{quote(key)} names {name} a second time; send each tensor once")
+        require_floats(key, tensor, shapes[name])
+        checked[name] = tensor
+    return checked
 
 
 def read(
@@ -63,6 +78,55 @@ def read(
             alpha = config.alpha if config.HasField("alpha") else rank
         factors[module] = Factors(down, up, alpha / (math.sqrt(rank) if config.use_rslora else rank))
     return factors
+
+
+def read_converting(
+    weights: Mapping[str, torch.Tensor],
+    config: pb.LoraConfig,
+    shapes: Mapping[str, tuple[int, ...]],
+    loader: str | None,
+) -> dict[str, Factors]:
+    """As `read`; but an adapter under the names of the model's original code goes through diffusers' `loader` first."""
+    try:
+        return read(weights, config, shapes)
+    except Error:
+        converted = _converted(weights, loader) if loader else None
+        if converted is None or set(map(own_name, converted)) == set(map(own_name, weights)):
+            raise
+    # The converters fold alpha tensors into the factors.
+    folded = any(key.endswith(".alpha") for key in weights)
+    return read(converted, pb.LoraConfig() if folded else config, shapes)
+
+
+def _converted(weights: Mapping[str, torch.Tensor], loader: str) -> dict[str, torch.Tensor] | None:
+    """None if diffusers cannot convert it whole.
+
+    Its converters drop what they do not know, so a copy whose tensors hold their own numbers is converted first.
+    """
+    import diffusers.loaders
+
+    convert = getattr(diffusers.loaders, loader).lora_state_dict
+    factors = [key for key in weights if not key.endswith(".alpha")]
+    marked = {key: torch.tensor(number + 1.0).expand(weights[key].shape) for number, key in enumerate(factors)}
+    try:
+        for key in weights.keys() - marked.keys():
+            module = key.removesuffix("alpha")
+            down = marked.get(f"{module}lora_down.weight", marked.get(f"{module}lora_A.weight"))
+            marked[key] = torch.tensor(float(len(down)))  # type: ignore[arg-type]
+        kept = {int(tensor.flatten()[0]) for tensor in convert(marked).values()}
+        dropped = [key for number, key in enumerate(factors) if number + 1 not in kept]
+        if not dropped:
+            return convert({key: tensor.float() for key, tensor in weights.items()})
+    except ValueError as error:  # which lists the keys that it does not know
+        problem = f"fit no linear layer of the transformer, and diffusers cannot convert them ({quote(str(error))})"
+        raise invalid("weights", f"{problem}; remove those tensors, or train on this model") from None
+    except Exception:  # each converter fails in a way of its own; `read` has said what does not fit
+        return None
+    if len(dropped) == len(factors):
+        return None
+    raise invalid(
+        "weights", f"{quote(dropped[0])} fits no linear layer of the transformer; remove it, or train on this model"
+    )
 
 
 def _by_module(weights: Mapping[str, torch.Tensor], targets: Mapping[str, object]) -> dict[str, dict[str, str]]:

@@ -124,7 +124,7 @@ def _load(checkpoint: Checkpoint, placement: Placement) -> Any:
     placement.require_room(parameters)
     for library in (diffusers, transformers):
         library.logging.disable_progress_bar()  # it would break up the log's lines
-    pipe = kind.from_pretrained(checkpoint.path, torch_dtype=placement.dtype, use_safetensors=True)
+    pipe = kind.from_pretrained(checkpoint.path, dtype=placement.dtype, use_safetensors=True)
     pipe.set_progress_bar_config(disable=True)
     return pipe.to(placement.device)
 

@@ -4,9 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jinja2
-
-from flowtick.batch import results
+from flowtick.batch import results, sheet
 from flowtick.batch.folder import MANIFEST, Folder, picture_names, result_name
 from flowtick.batch.reader.rows import Row
 
@@ -27,11 +25,9 @@ def write(folder: Folder, rows: list[Row], missing: Mapping[int, str], stopped: 
     pages = {f"index-{number}.html" if number > 1 else SHEET: span for number, span in enumerate(spans, 1)}
     if stopped:
         pages = {name: span for name, span in pages.items() if name == SHEET or not missing.keys() >= set(span)}
-    loader = jinja2.PackageLoader("flowtick.batch", ".")
-    template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("sheet.html")
-    batch = {"id": folder.id, "settings": folder.settings, "pages": pages, "missing": len(missing), "plain": _plain}
+    batch = {"id": folder.id, "settings": folder.settings, "pages": pages, "missing": len(missing)}
     for name, span in pages.items():
-        folder.write(name, map(_utf8, template.generate(page=name, groups=groups(span), **batch)))
+        folder.write(name, sheet.render(page=name, groups=groups(span), **batch))
 
 
 def _group(folder: Folder, index: int, row: Row, error: str | None) -> dict[str, Any]:
@@ -54,20 +50,4 @@ def _manifest_line(group: dict[str, Any]) -> bytes:
     # Some readers, str.splitlines() among them, end a line at these three.
     for character in "\x85\u2028\u2029":
         text = text.replace(character, f"\\u{ord(character):04x}")
-    return _utf8(text + "\n")
-
-
-def _plain(value: Any) -> str:
-    """A row's value, short enough for the sheet."""
-    text = value if isinstance(value, str) and value.strip() else json.dumps(value, ensure_ascii=False, default=_brief)
-    return text if len(text) <= 200 else text[:199] + "…"
-
-
-def _brief(value: Any) -> str:
-    """A file's name or a tensor's shape; neither depends on where the command ran."""
-    return getattr(value, "name", None) or str(getattr(value, "shape", "…"))
-
-
-def _utf8(text: str) -> bytes:
-    # A lone surrogate in a JSON column goes back to the escape that it came as.
-    return text.encode(errors="backslashreplace")
+    return sheet.utf8(text + "\n")

@@ -5,6 +5,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ FORMAT = 1
 # One key, because safetensors writes several in an order that changes from run to run.
 _KEY = "flowtick"
 _AS_THEY_ARE = ("seeds", "sde_steps", "text", "finish_reason", "warnings", "weights_version")
+# The first release did not write these, and its reader passes over them.
+_NEWER = ("pipeline", "adapter_version", "left_out")
 
 
 def encode(result: Result, origin: Mapping[str, Any]) -> bytes:
@@ -30,17 +33,28 @@ def encode(result: Result, origin: Mapping[str, Any]) -> bytes:
     parameters = {name: value for name, value in result.parameters.items() if name not in DELIVERY}
     record["parameters"] = json.loads(json.dumps(parameters, sort_keys=True))  # extra_args arrive in any order
     record |= {"sigmas": result.sigmas.tolist(), "pictures": len(result.png)}
+    record |= {name: getattr(result, name) for name in _NEWER}
     record["crc32"] = _checksum(record, arrays)
     return safetensors.numpy.save(arrays, {_KEY: json.dumps(record)})
 
 
+def save(result: Result, path: str | os.PathLike[str]) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise invalid("path", f"must be a file's path, not {quote(path)}")
+    try:
+        Path(path).write_bytes(encode(result, {}))
+    except OSError as error:
+        raise invalid("path", f"{path} cannot be written ({error.strerror}); make its folder, or room") from None
+
+
 def load(path: str | os.PathLike[str]) -> Result:
-    """The result in a `.safetensors` file that `flowtick rollout` or `flowtick generate --prompts` wrote."""
+    """The result in a `.safetensors` file that a batch job or `Result.save` wrote."""
     with opened(path) as (record, file):
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
         if record.pop("crc32") != _checksum(record, arrays):
             raise ValueError("its checksum does not match")
         rest = {name: record[name] for name in (*_AS_THEY_ARE, "parameters")}
+        rest |= {name: record[name] for name in _NEWER if name in record}
         return Result(tensors=arrays, sigmas=np.array(record["sigmas"], np.float32), **rest)
 
 

@@ -20,7 +20,7 @@ from flowtick.parameters import FIELDS, TENSORS, is_list
 _STACK: dict[type[options.Options], tuple[str, ...]] = {
     options.ModelOptions: ("model", "pipeline", "device", "dtype", "threads", "deterministic"),
     options.StackOptions: ("denoisers", "thinker", "encoder_device"),
-    options.DenoiserOptions: ("vae_tile_above", "offload_modulation", "eager"),
+    options.DenoiserOptions: ("vae_tile_above", "offload_modulation", "eager", "exact"),
 }
 _TYPES = {FieldDescriptor.TYPE_INT32: int, FieldDescriptor.TYPE_INT64: int, FieldDescriptor.TYPE_DOUBLE: float}
 

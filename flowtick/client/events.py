@@ -86,4 +86,5 @@ class Collector:
             request_id=summary.request_id,
             adapter_version=summary.adapter_version if summary.HasField("adapter_version") else None,
             pipeline=summary.pipeline,
+            left_out=list(summary.left_out),
         )

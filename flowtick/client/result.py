@@ -1,5 +1,6 @@
 """What a request returns."""
 
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -54,12 +55,20 @@ class Result:
     # What `load_adapter` returned for the request's adapter; None without one.
     adapter_version: int | None = None
     pipeline: str = ""
+    # The prompts' tensors that the model read, and that `outputs` did not name.
+    left_out: list[str] = field(default_factory=list)
 
     latents = _Array()
     all_latents = _Array()
     all_next_latents = _Array()
     all_log_probs = _Array()
     all_timesteps = _Array()
+    all_means = _Array()
+    all_stds = _Array()
+    all_velocities = _Array()
+    nodes = _Array()
+    pooled_prompt_embeds = _Array()
+    negative_pooled_prompt_embeds = _Array()
     prompt_embeds = _Array()
     prompt_embeds_mask = _Array()
     negative_prompt_embeds = _Array()
@@ -85,6 +94,12 @@ class Result:
 
         arrays = self.tensors | ({"pixels": self.pixels} if self.png else {})
         return {name: to_torch(array) for name, array in arrays.items()}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.safetensors` file that `flowtick.load` reads."""
+        from flowtick.batch import results
+
+        results.save(self, path)
 
     def __repr__(self) -> str:
         parts = [f"{name}={array.dtype.name}{list(array.shape)}" for name, array in self.tensors.items()]

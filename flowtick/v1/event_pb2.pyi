@@ -178,6 +178,7 @@ class Result(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     ADAPTER_VERSION_FIELD_NUMBER: builtins.int
     PIPELINE_FIELD_NUMBER: builtins.int
+    LEFT_OUT_FIELD_NUMBER: builtins.int
     text: builtins.str
     finish_reason: builtins.str
     """Why the text ended: "stop" (an end token), "think_end" (</think>) or "length" (max_tokens).
@@ -212,6 +213,10 @@ class Result(google.protobuf.message.Message):
     def stage_durations(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """Seconds spent in "think", "encode", "queue", "prepare", "denoise", "decode", and the "total"."""
 
+    @property
+    def left_out(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The prompts' tensors that the model read, and that `outputs` did not name."""
+
     def __init__(
         self,
         *,
@@ -228,9 +233,10 @@ class Result(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         adapter_version: builtins.int | None = ...,
         pipeline: builtins.str = ...,
+        left_out: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "parameters", b"parameters", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "finish_reason", b"finish_reason", "parameters", b"parameters", "peak_memory_mb", b"peak_memory_mb", "pipeline", b"pipeline", "request_id", b"request_id", "sde_steps", b"sde_steps", "seeds", b"seeds", "sigmas", b"sigmas", "stage_durations", b"stage_durations", "text", b"text", "warnings", b"warnings", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "finish_reason", b"finish_reason", "left_out", b"left_out", "parameters", b"parameters", "peak_memory_mb", b"peak_memory_mb", "pipeline", b"pipeline", "request_id", b"request_id", "sde_steps", b"sde_steps", "seeds", b"seeds", "sigmas", b"sigmas", "stage_durations", b"stage_durations", "text", b"text", "warnings", b"warnings", "weights_version", b"weights_version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_version", b"_adapter_version"]) -> typing.Literal["adapter_version"] | None: ...
     @typing.overload

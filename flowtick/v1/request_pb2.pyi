@@ -30,17 +30,23 @@ class Request(google.protobuf.message.Message):
     PROMPT_MASK_FIELD_NUMBER: builtins.int
     PROMPT_EMBEDS_FIELD_NUMBER: builtins.int
     PROMPT_EMBEDS_MASK_FIELD_NUMBER: builtins.int
+    POOLED_PROMPT_EMBEDS_FIELD_NUMBER: builtins.int
+    T5_PROMPT_IDS_FIELD_NUMBER: builtins.int
     NEGATIVE_PROMPT_FIELD_NUMBER: builtins.int
     NEGATIVE_PROMPT_IDS_FIELD_NUMBER: builtins.int
     NEGATIVE_PROMPT_MASK_FIELD_NUMBER: builtins.int
     NEGATIVE_PROMPT_EMBEDS_FIELD_NUMBER: builtins.int
     NEGATIVE_PROMPT_EMBEDS_MASK_FIELD_NUMBER: builtins.int
+    NEGATIVE_POOLED_PROMPT_EMBEDS_FIELD_NUMBER: builtins.int
+    NEGATIVE_T5_PROMPT_IDS_FIELD_NUMBER: builtins.int
     MAX_SEQUENCE_LENGTH_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     HEIGHT_FIELD_NUMBER: builtins.int
     WIDTH_FIELD_NUMBER: builtins.int
     NUM_INFERENCE_STEPS_FIELD_NUMBER: builtins.int
     SIGMAS_FIELD_NUMBER: builtins.int
+    FLOW_SHIFT_FIELD_NUMBER: builtins.int
+    SOLVER_FIELD_NUMBER: builtins.int
     TRUE_CFG_SCALE_FIELD_NUMBER: builtins.int
     CFG_NORMALIZE_FIELD_NUMBER: builtins.int
     GUIDANCE_SCALE_FIELD_NUMBER: builtins.int
@@ -57,6 +63,8 @@ class Request(google.protobuf.message.Message):
     LOGPROBS_FIELD_NUMBER: builtins.int
     INCLUDE_LOGPROB_NORMALIZER_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
+    TAIL_STEPS_FIELD_NUMBER: builtins.int
+    SDE_BRANCHES_FIELD_NUMBER: builtins.int
     LATENTS_FIELD_NUMBER: builtins.int
     START_STEP_FIELD_NUMBER: builtins.int
     STOP_STEP_FIELD_NUMBER: builtins.int
@@ -96,6 +104,10 @@ class Request(google.protobuf.message.Message):
     """Width in pixels."""
     num_inference_steps: builtins.int
     """Steps in the schedule."""
+    flow_shift: builtins.float
+    """A fixed shift of the schedule, in place of the checkpoint's."""
+    solver: builtins.str
+    """"euler", or "dpm2" for DPM-Solver++ on the steps after the last noisy one."""
     true_cfg_scale: builtins.float
     """Classifier-free guidance; it runs above 1, given a negative prompt."""
     cfg_normalize: builtins.bool
@@ -123,6 +135,8 @@ class Request(google.protobuf.message.Message):
     """Compute log-probs."""
     include_logprob_normalizer: builtins.bool
     """Keep the Gaussian density's constant term in the log-probs."""
+    tail_steps: builtins.int
+    """Take only this many steps after the window."""
     start_step: builtins.int
     """The first step to run."""
     stop_step: builtins.int
@@ -180,6 +194,14 @@ class Request(google.protobuf.message.Message):
         """Ones, then zeros: [L] or [1, L]."""
 
     @property
+    def pooled_prompt_embeds(self) -> flowtick.v1.tensor_pb2.Tensor:
+        """Beside prompt_embeds, for a model that also reads one vector for the whole prompt: [D] or [1, D]."""
+
+    @property
+    def t5_prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """T5's token IDs, for a model whose prompt_ids are CLIP's."""
+
+    @property
     def negative_prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def negative_prompt_mask(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -187,6 +209,10 @@ class Request(google.protobuf.message.Message):
     def negative_prompt_embeds(self) -> flowtick.v1.tensor_pb2.Tensor: ...
     @property
     def negative_prompt_embeds_mask(self) -> flowtick.v1.tensor_pb2.Tensor: ...
+    @property
+    def negative_pooled_prompt_embeds(self) -> flowtick.v1.tensor_pb2.Tensor: ...
+    @property
+    def negative_t5_prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def sigmas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """The schedule before the model's shift: falling values in (0, 1]."""
@@ -205,13 +231,17 @@ class Request(google.protobuf.message.Message):
 
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The names of the tensors to send; all of them when empty."""
+        """The names of the tensors to send. Empty sends all but latents, all_means, all_stds and all_velocities."""
+
+    @property
+    def sde_branches(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """A tree: how many children each step of the window makes. The outputs are its leaves."""
 
     @property
     def latents(self) -> flowtick.v1.tensor_pb2.Tensor:
         """Hand-offs.
 
-        Packed latents to start from: [B or 1, T, C].
+        Latents to start from: [B or 1, ...], as a result holds them.
         """
 
     @property
@@ -235,17 +265,23 @@ class Request(google.protobuf.message.Message):
         prompt_mask: collections.abc.Iterable[builtins.int] | None = ...,
         prompt_embeds: flowtick.v1.tensor_pb2.Tensor | None = ...,
         prompt_embeds_mask: flowtick.v1.tensor_pb2.Tensor | None = ...,
+        pooled_prompt_embeds: flowtick.v1.tensor_pb2.Tensor | None = ...,
+        t5_prompt_ids: collections.abc.Iterable[builtins.int] | None = ...,
         negative_prompt: builtins.str | None = ...,
         negative_prompt_ids: collections.abc.Iterable[builtins.int] | None = ...,
         negative_prompt_mask: collections.abc.Iterable[builtins.int] | None = ...,
         negative_prompt_embeds: flowtick.v1.tensor_pb2.Tensor | None = ...,
         negative_prompt_embeds_mask: flowtick.v1.tensor_pb2.Tensor | None = ...,
+        negative_pooled_prompt_embeds: flowtick.v1.tensor_pb2.Tensor | None = ...,
+        negative_t5_prompt_ids: collections.abc.Iterable[builtins.int] | None = ...,
         max_sequence_length: builtins.int | None = ...,
         cache_salt: builtins.str | None = ...,
         height: builtins.int | None = ...,
         width: builtins.int | None = ...,
         num_inference_steps: builtins.int | None = ...,
         sigmas: collections.abc.Iterable[builtins.float] | None = ...,
+        flow_shift: builtins.float | None = ...,
+        solver: builtins.str | None = ...,
         true_cfg_scale: builtins.float | None = ...,
         cfg_normalize: builtins.bool | None = ...,
         guidance_scale: builtins.float | None = ...,
@@ -262,6 +298,8 @@ class Request(google.protobuf.message.Message):
         logprobs: builtins.bool | None = ...,
         include_logprob_normalizer: builtins.bool | None = ...,
         outputs: collections.abc.Iterable[builtins.str] | None = ...,
+        tail_steps: builtins.int | None = ...,
+        sde_branches: collections.abc.Iterable[builtins.int] | None = ...,
         latents: flowtick.v1.tensor_pb2.Tensor | None = ...,
         start_step: builtins.int | None = ...,
         stop_step: builtins.int | None = ...,
@@ -282,14 +320,16 @@ class Request(google.protobuf.message.Message):
         priority: builtins.int | None = ...,
         tag: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter", b"_adapter", "_cache_salt", b"_cache_salt", "_cfg_normalize", b"_cfg_normalize", "_guidance_scale", b"_guidance_scale", "_height", b"_height", "_img_cfg_scale", b"_img_cfg_scale", "_include_logprob_normalizer", b"_include_logprob_normalizer", "_logprobs", b"_logprobs", "_lora_scale", b"_lora_scale", "_max_sequence_length", b"_max_sequence_length", "_max_tokens", b"_max_tokens", "_negative_prompt", b"_negative_prompt", "_noise_level", b"_noise_level", "_num_inference_steps", b"_num_inference_steps", "_num_outputs_per_prompt", b"_num_outputs_per_prompt", "_output_type", b"_output_type", "_preview_every", b"_preview_every", "_priority", b"_priority", "_progress", b"_progress", "_prompt", b"_prompt", "_return_trajectory_decoded", b"_return_trajectory_decoded", "_return_trajectory_latents", b"_return_trajectory_latents", "_sde_type", b"_sde_type", "_sde_window_size", b"_sde_window_size", "_seed", b"_seed", "_share_initial_noise", b"_share_initial_noise", "_start_step", b"_start_step", "_stop_step", b"_stop_step", "_tag", b"_tag", "_temperature", b"_temperature", "_think", b"_think", "_timeout", b"_timeout", "_true_cfg_scale", b"_true_cfg_scale", "_width", b"_width", "adapter", b"adapter", "cache_salt", b"cache_salt", "cfg_normalize", b"cfg_normalize", "extra_args", b"extra_args", "guidance_scale", b"guidance_scale", "height", b"height", "img_cfg_scale", b"img_cfg_scale", "include_logprob_normalizer", b"include_logprob_normalizer", "latents", b"latents", "logprobs", b"logprobs", "lora_scale", b"lora_scale", "max_sequence_length", b"max_sequence_length", "max_tokens", b"max_tokens", "negative_prompt", b"negative_prompt", "negative_prompt_embeds", b"negative_prompt_embeds", "negative_prompt_embeds_mask", b"negative_prompt_embeds_mask", "noise_level", b"noise_level", "num_inference_steps", b"num_inference_steps", "num_outputs_per_prompt", b"num_outputs_per_prompt", "output_type", b"output_type", "preview_every", b"preview_every", "priority", b"priority", "progress", b"progress", "prompt", b"prompt", "prompt_embeds", b"prompt_embeds", "prompt_embeds_mask", b"prompt_embeds_mask", "return_trajectory_decoded", b"return_trajectory_decoded", "return_trajectory_latents", b"return_trajectory_latents", "sde_type", b"sde_type", "sde_window_size", b"sde_window_size", "seed", b"seed", "share_initial_noise", b"share_initial_noise", "start_step", b"start_step", "stop_step", b"stop_step", "tag", b"tag", "temperature", b"temperature", "think", b"think", "timeout", b"timeout", "true_cfg_scale", b"true_cfg_scale", "width", b"width"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "_cache_salt", b"_cache_salt", "_cfg_normalize", b"_cfg_normalize", "_guidance_scale", b"_guidance_scale", "_height", b"_height", "_img_cfg_scale", b"_img_cfg_scale", "_include_logprob_normalizer", b"_include_logprob_normalizer", "_logprobs", b"_logprobs", "_lora_scale", b"_lora_scale", "_max_sequence_length", b"_max_sequence_length", "_max_tokens", b"_max_tokens", "_negative_prompt", b"_negative_prompt", "_noise_level", b"_noise_level", "_num_inference_steps", b"_num_inference_steps", "_num_outputs_per_prompt", b"_num_outputs_per_prompt", "_output_type", b"_output_type", "_preview_every", b"_preview_every", "_priority", b"_priority", "_progress", b"_progress", "_prompt", b"_prompt", "_return_trajectory_decoded", b"_return_trajectory_decoded", "_return_trajectory_latents", b"_return_trajectory_latents", "_sde_type", b"_sde_type", "_sde_window_size", b"_sde_window_size", "_seed", b"_seed", "_share_initial_noise", b"_share_initial_noise", "_start_step", b"_start_step", "_stop_step", b"_stop_step", "_tag", b"_tag", "_temperature", b"_temperature", "_think", b"_think", "_timeout", b"_timeout", "_true_cfg_scale", b"_true_cfg_scale", "_width", b"_width", "adapter", b"adapter", "cache_salt", b"cache_salt", "cfg_normalize", b"cfg_normalize", "extra_args", b"extra_args", "guidance_scale", b"guidance_scale", "height", b"height", "image", b"image", "img_cfg_scale", b"img_cfg_scale", "include_logprob_normalizer", b"include_logprob_normalizer", "latents", b"latents", "logprobs", b"logprobs", "lora_scale", b"lora_scale", "max_sequence_length", b"max_sequence_length", "max_tokens", b"max_tokens", "modalities", b"modalities", "negative_prompt", b"negative_prompt", "negative_prompt_embeds", b"negative_prompt_embeds", "negative_prompt_embeds_mask", b"negative_prompt_embeds_mask", "negative_prompt_ids", b"negative_prompt_ids", "negative_prompt_mask", b"negative_prompt_mask", "noise_level", b"noise_level", "num_inference_steps", b"num_inference_steps", "num_outputs_per_prompt", b"num_outputs_per_prompt", "output_type", b"output_type", "outputs", b"outputs", "preview_every", b"preview_every", "priority", b"priority", "progress", b"progress", "prompt", b"prompt", "prompt_embeds", b"prompt_embeds", "prompt_embeds_mask", b"prompt_embeds_mask", "prompt_ids", b"prompt_ids", "prompt_mask", b"prompt_mask", "prompt_token_ids", b"prompt_token_ids", "return_trajectory_decoded", b"return_trajectory_decoded", "return_trajectory_latents", b"return_trajectory_latents", "sde_steps", b"sde_steps", "sde_type", b"sde_type", "sde_window_range", b"sde_window_range", "sde_window_size", b"sde_window_size", "seed", b"seed", "seeds", b"seeds", "share_initial_noise", b"share_initial_noise", "sigmas", b"sigmas", "start_step", b"start_step", "stop_step", b"stop_step", "tag", b"tag", "temperature", b"temperature", "think", b"think", "timeout", b"timeout", "true_cfg_scale", b"true_cfg_scale", "width", b"width"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter", b"_adapter", "_cache_salt", b"_cache_salt", "_cfg_normalize", b"_cfg_normalize", "_flow_shift", b"_flow_shift", "_guidance_scale", b"_guidance_scale", "_height", b"_height", "_img_cfg_scale", b"_img_cfg_scale", "_include_logprob_normalizer", b"_include_logprob_normalizer", "_logprobs", b"_logprobs", "_lora_scale", b"_lora_scale", "_max_sequence_length", b"_max_sequence_length", "_max_tokens", b"_max_tokens", "_negative_prompt", b"_negative_prompt", "_noise_level", b"_noise_level", "_num_inference_steps", b"_num_inference_steps", "_num_outputs_per_prompt", b"_num_outputs_per_prompt", "_output_type", b"_output_type", "_preview_every", b"_preview_every", "_priority", b"_priority", "_progress", b"_progress", "_prompt", b"_prompt", "_return_trajectory_decoded", b"_return_trajectory_decoded", "_return_trajectory_latents", b"_return_trajectory_latents", "_sde_type", b"_sde_type", "_sde_window_size", b"_sde_window_size", "_seed", b"_seed", "_share_initial_noise", b"_share_initial_noise", "_solver", b"_solver", "_start_step", b"_start_step", "_stop_step", b"_stop_step", "_tag", b"_tag", "_tail_steps", b"_tail_steps", "_temperature", b"_temperature", "_think", b"_think", "_timeout", b"_timeout", "_true_cfg_scale", b"_true_cfg_scale", "_width", b"_width", "adapter", b"adapter", "cache_salt", b"cache_salt", "cfg_normalize", b"cfg_normalize", "extra_args", b"extra_args", "flow_shift", b"flow_shift", "guidance_scale", b"guidance_scale", "height", b"height", "img_cfg_scale", b"img_cfg_scale", "include_logprob_normalizer", b"include_logprob_normalizer", "latents", b"latents", "logprobs", b"logprobs", "lora_scale", b"lora_scale", "max_sequence_length", b"max_sequence_length", "max_tokens", b"max_tokens", "negative_pooled_prompt_embeds", b"negative_pooled_prompt_embeds", "negative_prompt", b"negative_prompt", "negative_prompt_embeds", b"negative_prompt_embeds", "negative_prompt_embeds_mask", b"negative_prompt_embeds_mask", "noise_level", b"noise_level", "num_inference_steps", b"num_inference_steps", "num_outputs_per_prompt", b"num_outputs_per_prompt", "output_type", b"output_type", "pooled_prompt_embeds", b"pooled_prompt_embeds", "preview_every", b"preview_every", "priority", b"priority", "progress", b"progress", "prompt", b"prompt", "prompt_embeds", b"prompt_embeds", "prompt_embeds_mask", b"prompt_embeds_mask", "return_trajectory_decoded", b"return_trajectory_decoded", "return_trajectory_latents", b"return_trajectory_latents", "sde_type", b"sde_type", "sde_window_size", b"sde_window_size", "seed", b"seed", "share_initial_noise", b"share_initial_noise", "solver", b"solver", "start_step", b"start_step", "stop_step", b"stop_step", "tag", b"tag", "tail_steps", b"tail_steps", "temperature", b"temperature", "think", b"think", "timeout", b"timeout", "true_cfg_scale", b"true_cfg_scale", "width", b"width"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "_cache_salt", b"_cache_salt", "_cfg_normalize", b"_cfg_normalize", "_flow_shift", b"_flow_shift", "_guidance_scale", b"_guidance_scale", "_height", b"_height", "_img_cfg_scale", b"_img_cfg_scale", "_include_logprob_normalizer", b"_include_logprob_normalizer", "_logprobs", b"_logprobs", "_lora_scale", b"_lora_scale", "_max_sequence_length", b"_max_sequence_length", "_max_tokens", b"_max_tokens", "_negative_prompt", b"_negative_prompt", "_noise_level", b"_noise_level", "_num_inference_steps", b"_num_inference_steps", "_num_outputs_per_prompt", b"_num_outputs_per_prompt", "_output_type", b"_output_type", "_preview_every", b"_preview_every", "_priority", b"_priority", "_progress", b"_progress", "_prompt", b"_prompt", "_return_trajectory_decoded", b"_return_trajectory_decoded", "_return_trajectory_latents", b"_return_trajectory_latents", "_sde_type", b"_sde_type", "_sde_window_size", b"_sde_window_size", "_seed", b"_seed", "_share_initial_noise", b"_share_initial_noise", "_solver", b"_solver", "_start_step", b"_start_step", "_stop_step", b"_stop_step", "_tag", b"_tag", "_tail_steps", b"_tail_steps", "_temperature", b"_temperature", "_think", b"_think", "_timeout", b"_timeout", "_true_cfg_scale", b"_true_cfg_scale", "_width", b"_width", "adapter", b"adapter", "cache_salt", b"cache_salt", "cfg_normalize", b"cfg_normalize", "extra_args", b"extra_args", "flow_shift", b"flow_shift", "guidance_scale", b"guidance_scale", "height", b"height", "image", b"image", "img_cfg_scale", b"img_cfg_scale", "include_logprob_normalizer", b"include_logprob_normalizer", "latents", b"latents", "logprobs", b"logprobs", "lora_scale", b"lora_scale", "max_sequence_length", b"max_sequence_length", "max_tokens", b"max_tokens", "modalities", b"modalities", "negative_pooled_prompt_embeds", b"negative_pooled_prompt_embeds", "negative_prompt", b"negative_prompt", "negative_prompt_embeds", b"negative_prompt_embeds", "negative_prompt_embeds_mask", b"negative_prompt_embeds_mask", "negative_prompt_ids", b"negative_prompt_ids", "negative_prompt_mask", b"negative_prompt_mask", "negative_t5_prompt_ids", b"negative_t5_prompt_ids", "noise_level", b"noise_level", "num_inference_steps", b"num_inference_steps", "num_outputs_per_prompt", b"num_outputs_per_prompt", "output_type", b"output_type", "outputs", b"outputs", "pooled_prompt_embeds", b"pooled_prompt_embeds", "preview_every", b"preview_every", "priority", b"priority", "progress", b"progress", "prompt", b"prompt", "prompt_embeds", b"prompt_embeds", "prompt_embeds_mask", b"prompt_embeds_mask", "prompt_ids", b"prompt_ids", "prompt_mask", b"prompt_mask", "prompt_token_ids", b"prompt_token_ids", "return_trajectory_decoded", b"return_trajectory_decoded", "return_trajectory_latents", b"return_trajectory_latents", "sde_branches", b"sde_branches", "sde_steps", b"sde_steps", "sde_type", b"sde_type", "sde_window_range", b"sde_window_range", "sde_window_size", b"sde_window_size", "seed", b"seed", "seeds", b"seeds", "share_initial_noise", b"share_initial_noise", "sigmas", b"sigmas", "solver", b"solver", "start_step", b"start_step", "stop_step", b"stop_step", "t5_prompt_ids", b"t5_prompt_ids", "tag", b"tag", "tail_steps", b"tail_steps", "temperature", b"temperature", "think", b"think", "timeout", b"timeout", "true_cfg_scale", b"true_cfg_scale", "width", b"width"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter", b"_adapter"]) -> typing.Literal["adapter"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cfg_normalize", b"_cfg_normalize"]) -> typing.Literal["cfg_normalize"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_flow_shift", b"_flow_shift"]) -> typing.Literal["flow_shift"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_guidance_scale", b"_guidance_scale"]) -> typing.Literal["guidance_scale"] | None: ...
     @typing.overload
@@ -337,11 +377,15 @@ class Request(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_share_initial_noise", b"_share_initial_noise"]) -> typing.Literal["share_initial_noise"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_solver", b"_solver"]) -> typing.Literal["solver"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_start_step", b"_start_step"]) -> typing.Literal["start_step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_stop_step", b"_stop_step"]) -> typing.Literal["stop_step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_tag", b"_tag"]) -> typing.Literal["tag"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tail_steps", b"_tail_steps"]) -> typing.Literal["tail_steps"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
     @typing.overload

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from flowtick.v1 import request_pb2 as flowtick_dot_v1_dot_request__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66lowtick/v1/status.proto\x12\x0b\x66lowtick.v1\x1a\x19\x66lowtick/v1/request.proto\"\x8a\x05\n\x0c\x43\x61pabilities\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0f\n\x07methods\x18\x06 \x03(\t\x12\x12\n\nparameters\x18\x07 \x03(\t\x12&\n\x08\x64\x65\x66\x61ults\x18\x08 \x01(\x0b\x32\x14.flowtick.v1.Request\x12.\n!supports_pre_tokenized_prompt_ids\x18\t \x01(\x08H\x00\x88\x01\x01\x12\x12\n\nmodalities\x18\n \x03(\t\x12\x15\n\rsize_multiple\x18\x0b \x01(\x05\x12\x17\n\x0flatent_channels\x18\x0c \x01(\x05\x12\x17\n\x0f\x65mbedding_width\x18\r \x01(\x05\x12\x1b\n\x13max_sequence_length\x18\x0e \x01(\x05\x12\x39\n\x08remedies\x18\x0f \x03(\x0b\x32\'.flowtick.v1.Capabilities.RemediesEntry\x12\x14\n\x0cuses_encoder\x18\x10 \x01(\x08\x12\x35\n\x06limits\x18\x11 \x03(\x0b\x32%.flowtick.v1.Capabilities.LimitsEntry\x12\x1b\n\x13thinker_fingerprint\x18\x12 \x01(\t\x1a/\n\rRemediesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42$\n\"_supports_pre_tokenized_prompt_ids\"\xb2\x02\n\x0bStageStatus\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07healthy\x18\x03 \x01(\x08\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\x05\x12\x17\n\x0f\x61\x63tive_requests\x18\x07 \x01(\x05\x12\x17\n\x0fqueued_requests\x18\x08 \x01(\x05\x12\x17\n\x0fweights_version\x18\t \x01(\x03\x12\x38\n\x08\x63ounters\x18\n \x03(\x0b\x32&.flowtick.v1.StageStatus.CountersEntry\x12\x0f\n\x07waiting\x18\x0b \x01(\t\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"[\n\rAdapterStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\x05\x12\r\n\x05\x62ytes\x18\x03 \x01(\x03\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x05 \x01(\t\"\xe0\x02\n\x06Status\x12\x17\n\x0f\x61\x63tive_requests\x18\x01 \x01(\x05\x12\x17\n\x0fqueued_requests\x18\x02 \x01(\x05\x12(\n\x06stages\x18\x03 \x03(\x0b\x32\x18.flowtick.v1.StageStatus\x12\x17\n\x0fweights_version\x18\x04 \x01(\x03\x12\x10\n\x08\x61\x64\x61pters\x18\x05 \x03(\t\x12\x0e\n\x06\x61sleep\x18\x06 \x01(\x08\x12\x12\n\nweights_id\x18\x07 \x01(\t\x12\x33\n\x0f\x61\x64\x61pter_details\x18\x08 \x03(\x0b\x32\x1a.flowtick.v1.AdapterStatus\x12\x13\n\x0b\x62\x61se_digest\x18\t \x01(\t\x12\x14\n\x0c\x62\x61se_version\x18\n \x01(\x03\x12\x0f\n\x07waiting\x18\x0b \x03(\t\x12\x0f\n\x07\x64\x61maged\x18\x0c \x03(\t\x12\x13\n\x0bqueue_bytes\x18\r \x01(\x03\x12\x14\n\x0cmetrics_port\x18\x0e \x01(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66lowtick/v1/status.proto\x12\x0b\x66lowtick.v1\x1a\x19\x66lowtick/v1/request.proto\"\xf2\x07\n\x0c\x43\x61pabilities\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0f\n\x07methods\x18\x06 \x03(\t\x12\x12\n\nparameters\x18\x07 \x03(\t\x12&\n\x08\x64\x65\x66\x61ults\x18\x08 \x01(\x0b\x32\x14.flowtick.v1.Request\x12.\n!supports_pre_tokenized_prompt_ids\x18\t \x01(\x08H\x00\x88\x01\x01\x12\x12\n\nmodalities\x18\n \x03(\t\x12\x15\n\rsize_multiple\x18\x0b \x01(\x05\x12\x17\n\x0flatent_channels\x18\x0c \x01(\x05\x12\x17\n\x0f\x65mbedding_width\x18\r \x01(\x05\x12\x1b\n\x13max_sequence_length\x18\x0e \x01(\x05\x12\x39\n\x08remedies\x18\x0f \x03(\x0b\x32\'.flowtick.v1.Capabilities.RemediesEntry\x12\x14\n\x0cuses_encoder\x18\x10 \x01(\x08\x12\x35\n\x06limits\x18\x11 \x03(\x0b\x32%.flowtick.v1.Capabilities.LimitsEntry\x12\x1b\n\x13thinker_fingerprint\x18\x12 \x01(\t\x12\'\n\x08guidance\x18\x13 \x01(\x0b\x32\x15.flowtick.v1.Guidance\x12\x41\n\x0c\x63onditioning\x18\x14 \x03(\x0b\x32+.flowtick.v1.Capabilities.ConditioningEntry\x12\x16\n\x0euncounted_rows\x18\x15 \x01(\x05\x12\x15\n\rlatent_stride\x18\x16 \x01(\x05\x12\x16\n\x0e\x63hannels_first\x18\x17 \x01(\x08\x12\x10\n\x08max_side\x18\x18 \x01(\x05\x12;\n\nidle_up_to\x18\x19 \x03(\x0b\x32\'.flowtick.v1.Capabilities.IdleUpToEntry\x1a/\n\rRemediesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x33\n\x11\x43onditioningEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a/\n\rIdleUpToEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42$\n\"_supports_pre_tokenized_prompt_ids\"B\n\x08Guidance\x12\r\n\x05scale\x18\x01 \x01(\t\x12\r\n\x05\x61\x62ove\x18\x02 \x01(\x01\x12\x18\n\x10implies_negative\x18\x03 \x01(\x08\"\xb2\x02\n\x0bStageStatus\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07healthy\x18\x03 \x01(\x08\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\x05\x12\x17\n\x0f\x61\x63tive_requests\x18\x07 \x01(\x05\x12\x17\n\x0fqueued_requests\x18\x08 \x01(\x05\x12\x17\n\x0fweights_version\x18\t \x01(\x03\x12\x38\n\x08\x63ounters\x18\n \x03(\x0b\x32&.flowtick.v1.StageStatus.CountersEntry\x12\x0f\n\x07waiting\x18\x0b \x01(\t\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"[\n\rAdapterStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\x05\x12\r\n\x05\x62ytes\x18\x03 \x01(\x03\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x05 \x01(\t\"\xe0\x02\n\x06Status\x12\x17\n\x0f\x61\x63tive_requests\x18\x01 \x01(\x05\x12\x17\n\x0fqueued_requests\x18\x02 \x01(\x05\x12(\n\x06stages\x18\x03 \x03(\x0b\x32\x18.flowtick.v1.StageStatus\x12\x17\n\x0fweights_version\x18\x04 \x01(\x03\x12\x10\n\x08\x61\x64\x61pters\x18\x05 \x03(\t\x12\x0e\n\x06\x61sleep\x18\x06 \x01(\x08\x12\x12\n\nweights_id\x18\x07 \x01(\t\x12\x33\n\x0f\x61\x64\x61pter_details\x18\x08 \x03(\x0b\x32\x1a.flowtick.v1.AdapterStatus\x12\x13\n\x0b\x62\x61se_digest\x18\t \x01(\t\x12\x14\n\x0c\x62\x61se_version\x18\n \x01(\x03\x12\x0f\n\x07waiting\x18\x0b \x03(\t\x12\x0f\n\x07\x64\x61maged\x18\x0c \x03(\t\x12\x13\n\x0bqueue_bytes\x18\r \x01(\x03\x12\x14\n\x0cmetrics_port\x18\x0e \x01(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,20 +36,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CAPABILITIES_REMEDIESENTRY']._serialized_options = b'8\001'
   _globals['_CAPABILITIES_LIMITSENTRY']._loaded_options = None
   _globals['_CAPABILITIES_LIMITSENTRY']._serialized_options = b'8\001'
+  _globals['_CAPABILITIES_CONDITIONINGENTRY']._loaded_options = None
+  _globals['_CAPABILITIES_CONDITIONINGENTRY']._serialized_options = b'8\001'
+  _globals['_CAPABILITIES_IDLEUPTOENTRY']._loaded_options = None
+  _globals['_CAPABILITIES_IDLEUPTOENTRY']._serialized_options = b'8\001'
   _globals['_STAGESTATUS_COUNTERSENTRY']._loaded_options = None
   _globals['_STAGESTATUS_COUNTERSENTRY']._serialized_options = b'8\001'
   _globals['_CAPABILITIES']._serialized_start=69
-  _globals['_CAPABILITIES']._serialized_end=719
-  _globals['_CAPABILITIES_REMEDIESENTRY']._serialized_start=587
-  _globals['_CAPABILITIES_REMEDIESENTRY']._serialized_end=634
-  _globals['_CAPABILITIES_LIMITSENTRY']._serialized_start=636
-  _globals['_CAPABILITIES_LIMITSENTRY']._serialized_end=681
-  _globals['_STAGESTATUS']._serialized_start=722
-  _globals['_STAGESTATUS']._serialized_end=1028
-  _globals['_STAGESTATUS_COUNTERSENTRY']._serialized_start=981
-  _globals['_STAGESTATUS_COUNTERSENTRY']._serialized_end=1028
-  _globals['_ADAPTERSTATUS']._serialized_start=1030
-  _globals['_ADAPTERSTATUS']._serialized_end=1121
-  _globals['_STATUS']._serialized_start=1124
-  _globals['_STATUS']._serialized_end=1476
+  _globals['_CAPABILITIES']._serialized_end=1079
+  _globals['_CAPABILITIES_REMEDIESENTRY']._serialized_start=845
+  _globals['_CAPABILITIES_REMEDIESENTRY']._serialized_end=892
+  _globals['_CAPABILITIES_LIMITSENTRY']._serialized_start=894
+  _globals['_CAPABILITIES_LIMITSENTRY']._serialized_end=939
+  _globals['_CAPABILITIES_CONDITIONINGENTRY']._serialized_start=941
+  _globals['_CAPABILITIES_CONDITIONINGENTRY']._serialized_end=992
+  _globals['_CAPABILITIES_IDLEUPTOENTRY']._serialized_start=994
+  _globals['_CAPABILITIES_IDLEUPTOENTRY']._serialized_end=1041
+  _globals['_GUIDANCE']._serialized_start=1081
+  _globals['_GUIDANCE']._serialized_end=1147
+  _globals['_STAGESTATUS']._serialized_start=1150
+  _globals['_STAGESTATUS']._serialized_end=1456
+  _globals['_STAGESTATUS_COUNTERSENTRY']._serialized_start=1409
+  _globals['_STAGESTATUS_COUNTERSENTRY']._serialized_end=1456
+  _globals['_ADAPTERSTATUS']._serialized_start=1458
+  _globals['_ADAPTERSTATUS']._serialized_end=1549
+  _globals['_STATUS']._serialized_start=1552
+  _globals['_STATUS']._serialized_end=1904
 # @@protoc_insertion_point(module_scope)

@@ -51,6 +51,38 @@ class Capabilities(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ConditioningEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class IdleUpToEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     PIPELINE_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
@@ -69,6 +101,13 @@ class Capabilities(google.protobuf.message.Message):
     USES_ENCODER_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
     THINKER_FINGERPRINT_FIELD_NUMBER: builtins.int
+    GUIDANCE_FIELD_NUMBER: builtins.int
+    CONDITIONING_FIELD_NUMBER: builtins.int
+    UNCOUNTED_ROWS_FIELD_NUMBER: builtins.int
+    LATENT_STRIDE_FIELD_NUMBER: builtins.int
+    CHANNELS_FIRST_FIELD_NUMBER: builtins.int
+    MAX_SIDE_FIELD_NUMBER: builtins.int
+    IDLE_UP_TO_FIELD_NUMBER: builtins.int
     pipeline: builtins.str
     model: builtins.str
     """The checkpoint's name."""
@@ -82,7 +121,7 @@ class Capabilities(google.protobuf.message.Message):
     size_multiple: builtins.int
     """Height and width are multiples of this: the side of one image token."""
     latent_channels: builtins.int
-    """C in latents of [B, T, C]."""
+    """C in latents of [B, T, C], or of [B, C, H, W]."""
     embedding_width: builtins.int
     """D in embeddings of [L, D]."""
     max_sequence_length: builtins.int
@@ -91,6 +130,14 @@ class Capabilities(google.protobuf.message.Message):
     """Whether requests pass through an encoder."""
     thinker_fingerprint: builtins.str
     """A digest of the thinker's checkpoint, if the stack has one."""
+    uncounted_rows: builtins.int
+    """Rows of prompt_embeds that max_sequence_length does not count."""
+    latent_stride: builtins.int
+    """The pixels on a side of one latent. Unset, it is size_multiple."""
+    channels_first: builtins.bool
+    """Whether latents are [B, C, H, W], rather than [B, T, C]."""
+    max_side: builtins.int
+    """The largest height and width, if the model has one."""
     @property
     def methods(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Of "generate", "rollout", "encode", "load_adapter" and "update_weights"."""
@@ -115,6 +162,18 @@ class Capabilities(google.protobuf.message.Message):
     def limits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """The gateway's limits, by the names of their flags."""
 
+    @property
+    def guidance(self) -> global___Guidance:
+        """When classifier-free guidance runs. Unset, the pipeline decides."""
+
+    @property
+    def conditioning(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The tensors that a prompt becomes, beside prompt_embeds, and the last size of each."""
+
+    @property
+    def idle_up_to(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """Fields that do nothing here, but that model cards set. Up to this value, each earns a warning and no refusal."""
+
     def __init__(
         self,
         *,
@@ -136,12 +195,43 @@ class Capabilities(google.protobuf.message.Message):
         uses_encoder: builtins.bool = ...,
         limits: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         thinker_fingerprint: builtins.str = ...,
+        guidance: global___Guidance | None = ...,
+        conditioning: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        uncounted_rows: builtins.int = ...,
+        latent_stride: builtins.int = ...,
+        channels_first: builtins.bool = ...,
+        max_side: builtins.int = ...,
+        idle_up_to: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "defaults", b"defaults", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "defaults", b"defaults", "description", b"description", "dtype", b"dtype", "embedding_width", b"embedding_width", "fingerprint", b"fingerprint", "latent_channels", b"latent_channels", "limits", b"limits", "max_sequence_length", b"max_sequence_length", "methods", b"methods", "modalities", b"modalities", "model", b"model", "parameters", b"parameters", "pipeline", b"pipeline", "remedies", b"remedies", "size_multiple", b"size_multiple", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids", "thinker_fingerprint", b"thinker_fingerprint", "uses_encoder", b"uses_encoder"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "defaults", b"defaults", "guidance", b"guidance", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "channels_first", b"channels_first", "conditioning", b"conditioning", "defaults", b"defaults", "description", b"description", "dtype", b"dtype", "embedding_width", b"embedding_width", "fingerprint", b"fingerprint", "guidance", b"guidance", "idle_up_to", b"idle_up_to", "latent_channels", b"latent_channels", "latent_stride", b"latent_stride", "limits", b"limits", "max_sequence_length", b"max_sequence_length", "max_side", b"max_side", "methods", b"methods", "modalities", b"modalities", "model", b"model", "parameters", b"parameters", "pipeline", b"pipeline", "remedies", b"remedies", "size_multiple", b"size_multiple", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids", "thinker_fingerprint", b"thinker_fingerprint", "uncounted_rows", b"uncounted_rows", "uses_encoder", b"uses_encoder"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids"]) -> typing.Literal["supports_pre_tokenized_prompt_ids"] | None: ...
 
 global___Capabilities = Capabilities
+
+@typing.final
+class Guidance(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCALE_FIELD_NUMBER: builtins.int
+    ABOVE_FIELD_NUMBER: builtins.int
+    IMPLIES_NEGATIVE_FIELD_NUMBER: builtins.int
+    scale: builtins.str
+    """The Request field that holds its strength."""
+    above: builtins.float
+    """It runs when that is above this."""
+    implies_negative: builtins.bool
+    """Whether a request without a negative prompt is guided away from "", rather than not at all."""
+    def __init__(
+        self,
+        *,
+        scale: builtins.str = ...,
+        above: builtins.float = ...,
+        implies_negative: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["above", b"above", "implies_negative", b"implies_negative", "scale", b"scale"]) -> None: ...
+
+global___Guidance = Guidance
 
 @typing.final
 class StageStatus(google.protobuf.message.Message):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from flowtick import v1 as pb
 from flowtick.errors import invalid
 from flowtick.options import Limits
-from flowtick.parameters import EMBEDDINGS, WRITING, Role, given, has_negative, with_role, without
-from gateway.admission import fields, prompts, sampling
+from flowtick.parameters import EMBEDDINGS, WRITING, Role, given, with_role, without
+from gateway.admission import fields, guidance, prompts, sampling
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,20 @@ def admit(
 
 
 def _admit(method: str, asked: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> Admitted:
+    warnings = []
+    if idle := fields.idle(asked, capabilities):
+        warnings += [f"{name} has no effect on this model; {capabilities.remedies[name]}" for name in idle]
+        asked = without(asked, *idle)
     fields.check_supported(method, asked, capabilities)
     fields.check_ranges(asked, capabilities, limits)
     job = pb.Job(method=method, request=without(asked, *EMBEDDINGS))
     request = job.request
-    sampling.infer_counts(request)
+    sampling.infer_counts(request, limits)
     fields.fill_defaults(method, request, capabilities)
     fields.check_ranges(request, capabilities, limits)  # a default, or a count that was inferred, may pass a limit too
     prompts.check(asked, job, capabilities, limits)
     if method == "encode":
-        return Admitted(job, [])
+        return Admitted(job, warnings)
     sampling.draw_seeds(request)
     if request.modalities == ["text"]:
         if request.num_outputs_per_prompt > 1:
@@ -60,13 +64,8 @@ def _admit(method: str, asked: pb.Request, capabilities: pb.Capabilities, limits
         idle = [name for name in given(asked) if name in (*with_role(Role.DRAWING), "preview_every")]
         return Admitted(job, [f"{name} has no effect on text alone" for name in idle])
     sampling.check(method, request, capabilities, limits)
-    warnings = [] if request.think else fields.idle_writing(asked)
-    warnings += sampling.idle_settings(method, asked, request)
-    if "negative_prompt" in capabilities.parameters and request.HasField("true_cfg_scale"):
-        if asked.true_cfg_scale > 1 and not has_negative(asked):
-            warnings.append('true_cfg_scale has no effect without a negative prompt; give negative_prompt=""')
-        elif request.true_cfg_scale <= 1 and has_negative(asked):
-            warnings.append("the negative prompt has no effect unless true_cfg_scale is above 1")
-            for name in ("negative_prompt_embeds", "negative_prompt_embeds_mask"):
-                job.conditioning.pop(name, None)
-    return Admitted(job, warnings)
+    if not request.think:
+        warnings += fields.idle_writing(asked)
+    guided, of_guidance = guidance.resolve(asked, job, capabilities)
+    warnings += sampling.idle_settings(method, asked, request, guided)
+    return Admitted(job, warnings + of_guidance)

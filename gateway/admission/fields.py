@@ -10,7 +10,18 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from flowtick import v1 as pb
 from flowtick.errors import invalid, quote
 from flowtick.options import Limits
-from flowtick.parameters import FIELDS, OUTPUTS, SDE_TYPES, TABLE, UNIVERSAL, WRITING, given, takes_token_ids
+from flowtick.parameters import (
+    FIELDS,
+    OUTPUTS,
+    SDE_TYPES,
+    SOLVERS,
+    TABLE,
+    UNIVERSAL,
+    WRITING,
+    conditioning_names,
+    given,
+    takes_token_ids,
+)
 
 # False asks for nothing, so any pipeline can honour it.
 _SWITCHES = ("think", "return_trajectory_latents", "return_trajectory_decoded")
@@ -37,6 +48,12 @@ def published(pipeline: pb.Capabilities, thinker: pb.Capabilities | None, limits
 def check_known(request: pb.Request) -> None:
     if len(unknown := UnknownFieldSet(request)):
         raise invalid(f"field {unknown[0].field_number}", "is unknown to this server, or of another type; leave it out")
+
+
+def idle(request: pb.Request, capabilities: pb.Capabilities) -> list[str]:
+    """The fields that this pipeline has no use for, and that are set to a value which asks for nothing."""
+    bounds = capabilities.idle_up_to
+    return [name for name in given(request) if name in bounds and 0 <= getattr(request, name) <= bounds[name]]
 
 
 def check_supported(method: str, request: pb.Request, capabilities: pb.Capabilities) -> None:
@@ -104,6 +121,8 @@ def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Lim
         "start_step": (0, math.inf, ""),
         "stop_step": (1, math.inf, ""),
         "sde_window_size": (1, math.inf, ""),
+        "tail_steps": (1, math.inf, ""),
+        "flow_shift": (1 / _LARGEST_SCALE, _LARGEST_SCALE, ""),
         "preview_every": (1, math.inf, ""),
         "timeout": (1e-9, _YEAR, ""),
         "lora_scale": (-_LARGEST_SCALE, _LARGEST_SCALE, ""),
@@ -112,7 +131,12 @@ def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Lim
         ),
     }
     latent = ("latent",) if capabilities.latent_channels else ()
-    choices = {"sde_type": SDE_TYPES, "output_type": ("png", "pil", "np", *latent), "outputs": OUTPUTS}
+    choices = {
+        "sde_type": SDE_TYPES,
+        "output_type": ("png", "pil", "np", *latent),
+        "solver": SOLVERS,
+        "outputs": (*OUTPUTS, *conditioning_names(capabilities)),
+    }
     for field, value in request.ListFields():
         name = field.name
         if name in ranges and not ranges[name][0] <= value <= ranges[name][1]:
@@ -134,6 +158,8 @@ def fill_defaults(method: str, request: pb.Request, capabilities: pb.Capabilitie
     if not request.HasField("adapter"):
         skipped.add("lora_scale")
     request.MergeFrom(pb.Request(**{name: value for name, value in defaults.items() if name not in skipped}))
+    if request.sde_window_range and "sde_window_range" not in skipped:
+        request.sde_window_range[1] = min(request.sde_window_range[1], request.num_inference_steps)
     for key, value in capabilities.defaults.extra_args.fields.items():
         if key not in request.extra_args.fields:
             request.extra_args.fields[key].CopyFrom(value)

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
@@ -10,7 +11,7 @@ from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.errors import invalid
 from flowtick.options import Limits
-from flowtick.parameters import IMAGE_FORMATS, given
+from flowtick.parameters import IMAGE_FORMATS, NEGATIVE, given
 
 _MAX_SALT_BYTES = 1024
 
@@ -31,23 +32,42 @@ def check(asked: pb.Request, job: pb.Job, capabilities: pb.Capabilities, limits:
             raise invalid(f"{side}_mask", f"masks token IDs; give {side}_ids too, or leave it out")
         if f"{side}_embeds_mask" in present and not form.endswith("_embeds"):
             raise invalid(f"{side}_embeds_mask", f"masks embeddings; give {side}_embeds too, or leave it out")
+        prefix = side.removesuffix("prompt")
+        _check_t5_ids(prefix, form, asked, capabilities, limits)
+        pooled = f"{prefix}pooled_prompt_embeds"
+        if pooled in present and not form.endswith("_embeds"):
+            raise invalid(pooled, f"goes with {side}_embeds; give that too, or leave it out")
         if form.endswith("_embeds"):
-            embeds = _embeddings(form, asked, capabilities.embedding_width, job.request.max_sequence_length)
+            embeds = _embeddings(form, asked, capabilities, job.request.max_sequence_length)
             job.conditioning[form].CopyFrom(tensors.encode(embeds))
+            if pooled in capabilities.parameters:
+                width = capabilities.conditioning["pooled_prompt_embeds"]
+                job.conditioning[pooled].CopyFrom(tensors.encode(_pooled(pooled, asked, width)))
         elif form:
-            _check_tokens_or_text(form, f"{side}_mask", asked, limits)
+            _check_tokens_or_text(form, getattr(asked, f"{side}_mask"), asked, limits)
     if len(asked.cache_salt.encode()) > _MAX_SALT_BYTES:
         raise invalid("cache_salt", f"is over {_MAX_SALT_BYTES} bytes; give a shorter one, such as its hash")
     _check_images(asked, limits)
 
 
-def _check_tokens_or_text(form: str, mask_name: str, asked: pb.Request, limits: Limits) -> None:
-    value, mask = getattr(asked, form), getattr(asked, mask_name)
+def _check_t5_ids(prefix: str, form: str, asked: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
+    name = f"{prefix}t5_prompt_ids"
+    if getattr(asked, name):
+        if not form.endswith("_ids"):
+            raise invalid(name, f"goes with CLIP's token IDs; give {prefix}prompt_ids too, or leave it out")
+        _check_tokens_or_text(name, (), asked, limits)
+    elif form.endswith("_ids") and name in capabilities.parameters:
+        raise invalid(name, f"is missing; {form} are CLIP's, and this model reads T5's too: give both, or text")
+
+
+def _check_tokens_or_text(form: str, mask: Sequence[int], asked: pb.Request, limits: Limits) -> None:
+    value = getattr(asked, form)
     size = len(value.encode()) if isinstance(value, str) else 4 * len(value)
     if size > limits.max_prompt_bytes:
         remedy = "shorten it, or raise --max-prompt-bytes"
         raise invalid(form, f"is {size} bytes, over the limit of {limits.max_prompt_bytes}; {remedy}")
     if mask and (len(mask) != len(value) or not set(mask) <= {0, 1}):
+        mask_name = "negative_prompt_mask" if form.startswith(NEGATIVE) else "prompt_mask"
         raise invalid(mask_name, f"must hold a 0 or a 1 for each of the {len(value)} token IDs")
 
 
@@ -63,8 +83,19 @@ def finite_floats(name: str, tensor: pb.Tensor) -> np.ndarray:
     return array
 
 
-def _embeddings(name: str, asked: pb.Request, width: int, longest: int) -> np.ndarray:
+def _pooled(name: str, asked: pb.Request, width: int) -> np.ndarray:
+    """[1, D]."""
+    if name not in given(asked):
+        raise invalid(name, "is missing; this model needs it beside the embeddings, and encode returns it")
+    pooled = finite_floats(name, getattr(asked, name))
+    if pooled.shape not in ((width,), (1, width)):
+        raise invalid(name, f"has shape {list(pooled.shape)}; give one prompt's, as [{width}] or [1, {width}]")
+    return pooled.reshape(1, width)
+
+
+def _embeddings(name: str, asked: pb.Request, capabilities: pb.Capabilities, longest: int) -> np.ndarray:
     """[1, L, D], without the rows that are masked."""
+    width = capabilities.embedding_width
     embeds = finite_floats(name, getattr(asked, name))
     if embeds.ndim < 2 or embeds.shape[:-2] not in ((), (1,)) or embeds.shape[-1] != width or not embeds.size:
         raise invalid(name, f"has shape {list(embeds.shape)}; give one prompt, as [L, {width}] or [1, L, {width}]")
@@ -77,7 +108,7 @@ def _embeddings(name: str, asked: pb.Request, width: int, longest: int) -> np.nd
         if not kept or not np.array_equal(mask.reshape(-1), np.arange(rows) < kept):
             raise invalid(mask_name, "must be one or more ones, then zeros; pad embeddings on the right")
         embeds = embeds[:, :kept]
-    if longest and embeds.shape[1] > longest:
+    if longest and embeds.shape[1] > longest + capabilities.uncounted_rows:
         remedy = "embeddings are never cut: shorten them, or raise max_sequence_length"
         raise invalid(name, f"has {embeds.shape[1]} rows, over max_sequence_length={longest}; {remedy}")
     return embeds

@@ -12,6 +12,8 @@ from tests.support.driver import Driver
 from tests.support.tiny_models import write_diffusers_model
 
 SMALL = {"prompt": "a red sign", "height": 16, "width": 24, "num_inference_steps": 2, "max_sequence_length": 16}
+# These two are families of ours too, so the tests ask for them to run whole.
+WHOLE = "denoise_svc.pipelines.diffusers_adapter:Pipeline"
 GUIDED = {"flux": {"true_cfg_scale": 3.0}, "sd3": {"guidance_scale": 3.0}}
 
 
@@ -22,7 +24,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def drivers(folders):
-    return {kind: Driver(folder) for kind, folder in folders.items()}
+    return {kind: Driver(folder, pipeline=WHOLE) for kind, folder in folders.items()}
 
 
 @pytest.mark.parametrize("kind", GUIDED)
@@ -72,7 +74,7 @@ def test_a_checkpoint_that_needs_other_code_or_an_image_is_refused(folders, tmp_
     index = shutil.copytree(folders["flux"], tmp_path / "model") / "model_index.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | change))
     with pytest.raises(Error, match=message):
-        Driver(index.parent)
+        Driver(index.parent, pipeline=WHOLE)
 
 
 def test_pickled_weights_are_refused(folders, tmp_path):

@@ -42,7 +42,7 @@ def start(pipeline, seed, text_tokens=7, width=64, **parameters):
     parameters = {"num_inference_steps": 6, "sde_window_size": 2, "num_outputs_per_prompt": 2, **parameters}
     request = pb.Request(prompt="", seed=seed, width=width, **parameters)
     request = admit("rollout", request, pipeline.capabilities, None, Limits()).job.request
-    random, size = torch.Generator().manual_seed(seed), pipeline.layers.config["joint_attention_dim"]
+    random, size = torch.Generator().manual_seed(seed), pipeline.network.layers.config["joint_attention_dim"]
     embeds = [torch.randn(1, length, size, generator=random) for length in (text_tokens, 3)]
     return pipeline.start(
         Job(request, "rollout", dict(zip(("prompt_embeds", "negative_prompt_embeds"), embeds, strict=True)))
@@ -61,13 +61,13 @@ def finish(pipeline, *groups):
 def test_in_bfloat16_the_velocity_is_stocks_and_an_unrounded_timestep_would_show(device):
     pipeline, stock = load(device, torch.bfloat16, eager=True), reference.load(DEMO.path, torch.bfloat16).to(device)
     group, errors = start(pipeline, 0, num_inference_steps=10), {"rounded": [], "unrounded": []}
-    embeds, x = group.job.conditioning["prompt_embeds"].to(device, torch.bfloat16), group.latents(group.outputs[0])
+    embeds, x = group.job.conditioning["prompt_embeds"].to(device, torch.bfloat16), group.latents(group.pending[0])
     for step in range(1, 7):
-        timestep = group.schedule.timesteps[step]
+        timestep = group.plan.schedule.timesteps[step]
         expected = reference.velocity(stock, x[None], timestep, embeds, 64, 64)[0]
-        for name, time in (("rounded", group.schedule.times[step]), ("unrounded", float(timestep) / 1000)):
-            (ours,) = pipeline.transformer.velocity(
-                [Input(x, group.prompts[0], pipeline.modulation.get([time], 0, None))], None
+        for name, time in (("rounded", float((timestep / 1000).bfloat16())), ("unrounded", float(timestep) / 1000)):
+            (ours,) = pipeline.network.transformer.velocity(
+                [Input(x, group.context.prompts[0], pipeline.network.modulation.get([time], 0, None))], None
             )
             errors[name].append(float((ours - expected).norm() / expected.norm()))
     print(errors)
@@ -89,25 +89,25 @@ def test_input_images_follow_the_latents_with_a_modulation_of_their_own_as_in_st
     pipeline, stock = load(), copy.deepcopy(stock_demo.transformer)
     torch.manual_seed(0)
     grids = [(3, 4), (6, 2), (1, 5)]
-    x, embeds = torch.randn(29, 64), torch.randn(7, pipeline.layers.config["joint_attention_dim"])
-    now, zero = (pipeline.modulation.get([time], 0, None) for time in (0.5, 0.0))
-    edit, plain = (pipeline.transformer.prompt(embeds, grids[0], None, more) for more in (grids[1:], ()))
+    x, embeds = torch.randn(29, 64), torch.randn(7, pipeline.network.layers.config["joint_attention_dim"])
+    now, zero = (pipeline.network.modulation.get([time], 0, None) for time in (0.5, 0.0))
+    edit, plain = (pipeline.network.transformer.prompt(embeds, grids[0], None, more) for more in (grids[1:], ()))
     for zero_cond_t in (False, True):
         for module in (stock, *stock.transformer_blocks):
             module.zero_cond_t = zero_cond_t
         shapes = [[(1, *grid) for grid in grids]]
         expected = stock(x[None], embeds[None], timestep=torch.tensor([0.5]), img_shapes=shapes).sample[0, :12]
         inputs = [Input(x[:12], edit, now, x[12:], zero if zero_cond_t else None), Input(x[:12], plain, now)]
-        torch.testing.assert_close(pipeline.transformer.velocity(inputs, None)[0], expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(pipeline.network.transformer.velocity(inputs, None)[0], expected, atol=1e-4, rtol=0)
 
 
 def test_however_many_schedules_are_in_flight_each_computes_its_modulation_once_in_sixteen_steps(monkeypatch):
     monkeypatch.setattr(modulation, "_CACHE_BYTES", 0)
     pipeline, misses = load(eager=True), []
-    compute = pipeline.modulation._compute
-    monkeypatch.setattr(pipeline.modulation, "_compute", lambda *given: misses.append(given) or compute(*given))
+    compute = pipeline.network.modulation._compute
+    monkeypatch.setattr(pipeline.network.modulation, "_compute", lambda *given: misses.append(given) or compute(*given))
     schedules = [[1 - step / 50 - size / 1000 for step in range(50)] for size in range(8)]
-    requests = [modulation.Vectors(pipeline.modulation, times, None) for times in schedules * 2]
+    requests = [modulation.Vectors(pipeline.network.modulation, times, None) for times in schedules * 2]
     for step in range(50):
         vectors = [(request.at(step), request.at(max(step - 1, 0))) for request in requests]
     assert len(misses) == 8 * 4
@@ -117,14 +117,14 @@ def test_however_many_schedules_are_in_flight_each_computes_its_modulation_once_
 def test_weights_that_change_asleep_or_awake_survive_the_next_sleep():
     """In bf16 the layers are held as on a GPU."""
     pipeline, name = load(dtype=torch.bfloat16), "transformer_blocks.0.attn.to_k.weight"
-    fused = pipeline.layers.linears["transformer_blocks.0.img_qkv"]
+    fused = pipeline.network.layers.linears["transformer_blocks.0.img_qkv"]
     original = fused.weight.clone()
     pipeline.move(torch.device("cpu"))
     for value in (1.0, 2.0):
-        pipeline.update_weights({name: torch.full(pipeline.layers.shapes[name], value)})
+        pipeline.update_weights({name: torch.full(pipeline.network.layers.shapes[name], value)})
         pipeline.move(torch.device("cpu"))
         assert (fused.weight.chunk(3)[1] == value).all()
-        pipeline.layers._host_copy.wake(torch.device("cpu"))
+        pipeline.network.layers._host_copy.wake(torch.device("cpu"))
     pipeline.update_weights({name: None})
     assert torch.equal(fused.weight, original)
 
@@ -134,14 +134,15 @@ def test_a_full_size_step_reads_nothing_back_from_the_device():
     pipeline, placement = load(eager=True), Placement(torch.device("meta"), torch.bfloat16)
     layers = Layers(counts.FULL_SIZE, placement, kernels.Kernels())
     layers.fill(lambda name: torch.empty(layers.shapes[name], device="meta"))
-    pipeline.placement, pipeline.layers, pipeline.modulation = placement, layers, Modulation(layers)
-    pipeline.transformer = Transformer(layers)
-    pipeline.transformer.attention = attention.FlashAttention("flash2", torch.nn.attention.varlen.varlen_attn)
+    pipeline.placement = pipeline.network.placement = placement
+    pipeline.network.layers, pipeline.network.modulation = layers, Modulation(layers)
+    pipeline.network.transformer = Transformer(layers)
+    pipeline.network.transformer.attention = attention.FlashAttention("flash2", torch.nn.attention.varlen.varlen_attn)
     groups = (
         start(pipeline, 0, 100, 1024, height=1024, sde_window_range=(0, 2)),
         start(pipeline, 1, 20, 512, height=512),
     )
-    assert all(witness.is_meta for witness in pipeline.denoise_step([(group, 1) for group in groups]))
+    assert all(check.is_meta for check in pipeline.denoise_step([(group, 1) for group in groups]))
     sizes = {name: np.prod(shape) for name, shape in layers.shapes.items()}
     assert (
         round(sum(sizes.values()) * 2e-9) == 41
@@ -163,9 +164,12 @@ def test_tiling_depends_on_the_size_and_the_flag_alone(stock_demo):
     stock.vae = copy.deepcopy(stock.vae)
     stock.vae.enable_tiling()
     large, small = torch.randn(400, 64), torch.randn(380, 64)
-    assert grey_levels_apart(tiled.vae(large, (20, 20)), reference.decode(stock, large[None], 320, 320)[0]) <= 1
-    assert not torch.equal(tiled.vae(large, (20, 20)), whole.vae(large, (20, 20)))
-    assert torch.equal(tiled.vae(small, (20, 19)), whole.vae(small, (20, 19))) and tiled.numerics != whole.numerics
+    assert grey_levels_apart(tiled.network.vae(large, (20, 20)), reference.decode(stock, large[None], 320, 320)[0]) <= 1
+    assert not torch.equal(tiled.network.vae(large, (20, 20)), whole.network.vae(large, (20, 20)))
+    assert (
+        torch.equal(tiled.network.vae(small, (20, 19)), whole.network.vae(small, (20, 19)))
+        and tiled.numerics != whole.numerics
+    )
 
 
 @pytest.mark.gpu
@@ -173,8 +177,10 @@ def test_tiling_depends_on_the_size_and_the_flag_alone(stock_demo):
 def test_a_step_never_waits_for_the_gpu(offload):
     pipeline = load("cuda:0", torch.bfloat16, offload_modulation=offload)
     pipeline.warm_up()
-    assert pipeline.numerics == "triton " + attention.offered(pipeline.placement, pipeline.transformer.head_dim)[0]
-    assert pipeline.layers.linears["transformer_blocks.0.img_mod.1"].weight.is_cuda != offload
+    assert (
+        pipeline.numerics == "triton " + attention.offered(pipeline.placement, pipeline.network.transformer.head_dim)[0]
+    )
+    assert pipeline.network.layers.linears["transformer_blocks.0.img_mod.1"].weight.is_cuda != offload
     groups = start(pipeline, 1), start(pipeline, 2, 30, 112)
     torch.cuda.set_sync_debug_mode("error")
     try:

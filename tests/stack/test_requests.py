@@ -256,6 +256,6 @@ def test_the_encoder_reads_both_layouts_and_leaves_out_the_vision_tower_and_the_
     }
     save_file(weights | {"lm_head.weight": torch.zeros(1536, 64)}, folder / "text_encoder/model.safetensors")
     half = Pipeline(Checkpoint("copy", folder), Placement(torch.device("cpu"), torch.float32))
-    assert half.model.state_dict().keys() == parts["text"].state_dict().keys()
+    assert half.model.parts["text_encoder"].state_dict().keys() == parts["text"].state_dict().keys()
     ids = tuple(stock_demo.tokenizer.encode(TEMPLATE.format(PROMPT)))
     torch.testing.assert_close(half.encode(ids)["prompt_embeds"], stock_demo.encode_prompt(PROMPT)[0])

@@ -13,11 +13,13 @@ from flowtick.pipeline import Job, find_half
 
 
 class Driver:
-    def __init__(self, model: str | Path, dtype=torch.float32, device="cpu", deterministic=False):
+    def __init__(self, model: str | Path, dtype=torch.float32, device="cpu", deterministic=False, pipeline=None):
         checkpoint, placement = Checkpoint.find(str(model)), Placement(torch.device(device), dtype, deterministic)
         with torch.no_grad():
-            self.half = find_half(checkpoint, None, "denoise_svc.pipelines")(checkpoint, placement, DenoiserOptions())
-        encoder = find_half(checkpoint, None, "encoder_svc.pipelines")
+            self.half = find_half(checkpoint, pipeline, "denoise_svc.pipelines")(
+                checkpoint, placement, DenoiserOptions()
+            )
+        encoder = find_half(checkpoint, pipeline, "encoder_svc.pipelines")
         self.encoder = encoder and encoder(checkpoint, Placement(torch.device("cpu"), dtype))
 
     @torch.no_grad()

@@ -35,7 +35,7 @@ class Faulty(Pipeline):
         time.sleep(3600 if "hang" in faults else 0.05 if "slow" in faults else 0)
         for group, _ in batch:
             if group.step == 1 and fault(group) == "nan":
-                group.line[0].latents = group.line[0].latents * torch.nan
+                group.pending[0].latents = group.pending[0].latents * torch.nan
         return super().denoise_step(batch)
 
     def decode_part(self, group, samples):

@@ -104,3 +104,14 @@ def test_a_new_address_is_announced_once_the_disk_has_room(monkeypatch):
 
     supervisor.announce(write, threading.Event())
     assert written == [True]
+
+
+def test_running_out_of_memory_just_after_a_last_step_still_finishes_the_request(monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    runner, (ticket,) = started(1, steps=1)
+    monkeypatch.setattr(torch, "stack", full)
+    for _ in range(2):
+        runner.turn(contextlib.nullcontext)
+    assert ticket.phase == "done" and isinstance(ticket.outbox[-1].summary, pb.Result)

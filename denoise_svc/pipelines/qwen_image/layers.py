@@ -1,20 +1,17 @@
 """The transformer's weights: read from the diffusers layout, fused, and replaced in place."""
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from denoise_svc.layers.kernels import Kernels
 from denoise_svc.layers.linear import Linear
 from denoise_svc.layers.lora import Lora
-from denoise_svc.layers.lora_formats import own_name, require_floats
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
-from flowtick.errors import invalid, quote
+from flowtick.errors import invalid
 from flowtick.host_copy import HostCopy
 
 # The checkpoint's modules that are held as one, stacked in this order.
@@ -82,7 +79,7 @@ class Layers:
         if differing := sorted(layers.shapes.items() ^ checkpoint.shapes("transformer").items()):
             raise invalid("model", f"its transformer's {differing[0][0]} does not fit its config; download it again")
         placement.require_room(checkpoint.parameters("transformer", without=("_mod.1",) if layers._offload else ()))
-        with reading(checkpoint) as read:
+        with checkpoint.reading("transformer") as read:
             layers.fill(read)
         return layers
 
@@ -102,19 +99,6 @@ class Layers:
                 outputs = self.shapes[f"{module}.weight"][0]
                 found[module] = name, slice(index * outputs, (index + 1) * outputs)
         return found
-
-    def check(self, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        checked = {}
-        for key, tensor in weights.items():
-            name = own_name(key)
-            if name not in self.shapes:
-                remedy = "send it with load_adapter" if "lora" in key else "use the names in its state_dict()"
-                raise invalid("weights", f"{quote(key)} fits nothing in the transformer; {remedy}")
-            if name in checked:
-                raise invalid("weights", f"{quote(key)} names {name} a second time; send each tensor once")
-            require_floats(key, tensor, self.shapes[name])
-            checked[name] = tensor
-        return checked
 
     def update(self, weights: Mapping[str, torch.Tensor | None], original: Callable[[str], torch.Tensor]) -> None:
         """In place, or one packed layer at a time, so that an update takes little more memory than the model."""
@@ -157,12 +141,3 @@ class Layers:
             self.linears[name] = self.kernels.linear(joined("weight"), joined("bias"), not self.placement.cuda)
         else:
             self.norms[name] = joined("weight").view(len(self.parts[name]), -1)
-
-
-@contextlib.contextmanager
-def reading(checkpoint: Checkpoint) -> Iterator[Callable[[str], torch.Tensor]]:
-    """A function from a name to the checkpoint's own tensor, in whichever shard that is."""
-    with contextlib.ExitStack() as opened:
-        files = [opened.enter_context(safe_open(path, "pt")) for path in checkpoint.weight_files("transformer")]
-        shard = {name: file for file in files for name in file.offset_keys()}
-        yield lambda name: shard[name].get_tensor(name)

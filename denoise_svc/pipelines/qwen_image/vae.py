@@ -11,9 +11,9 @@ from diffusers import AutoencoderKLQwenImage
 from torch import Tensor, nn
 
 from denoise_svc.layers.kernels import Kernels
+from denoise_svc.sampler import to_pixels
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
-from flowtick.errors import Error
 
 
 class Vae(nn.Module):
@@ -38,10 +38,7 @@ class Vae(nn.Module):
             video = self.stock.tiled_decode(z).sample
         else:
             video = self.stock.decoder(self.stock.post_quant_conv(z))
-        image = video[0, :, 0].permute(1, 2, 0).float()
-        if not image.sum().isfinite():
-            raise Error("the VAE made NaN of this request's latents; check its inputs and the weights")
-        return image.mul(0.5).add_(0.5).clamp_(0, 1).mul_(255).round_().to(torch.uint8)
+        return to_pixels(video[0, :, 0])
 
 
 def _flat(conv: Any) -> nn.Module:

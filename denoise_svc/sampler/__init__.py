@@ -1,0 +1,7 @@
+"""What every flow model gets: the plan, noise, the schedule, solvers, the group as a tree, and its outputs."""
+
+from denoise_svc.sampler.network import Call, Network, to_pixels
+from denoise_svc.sampler.pipeline import Sampler
+from denoise_svc.sampler.schedule import Schedule
+
+__all__ = ["Call", "Network", "Sampler", "Schedule", "to_pixels"]

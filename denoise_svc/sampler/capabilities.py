@@ -1,0 +1,54 @@
+"""What a family takes: its own parameters, and those that the sampler serves for every family."""
+
+from flowtick import parameters
+from flowtick import v1 as pb
+from flowtick.models import FlowModel
+
+_METHODS = ("generate", "rollout", "encode", "load_adapter", "update_weights")
+# Listed by name, so that a new field is refused until the sampler acts on it.
+_SERVED = {
+    *("prompt", "prompt_embeds", "prompt_embeds_mask"),
+    *("negative_prompt", "negative_prompt_embeds", "negative_prompt_embeds_mask"),
+    *("height", "width", "num_inference_steps", "sigmas", "flow_shift", "solver", "num_outputs_per_prompt"),
+    *("noise_level", "sde_type", "sde_window_size", "sde_window_range", "sde_steps", "sde_branches", "tail_steps"),
+    *("share_initial_noise", "logprobs", "include_logprob_normalizer", "outputs"),
+    *("latents", "start_step", "stop_step", "return_trajectory_latents", "return_trajectory_decoded"),
+    *("adapter", "lora_scale", "preview_every"),
+}
+_WITH_TOKEN_IDS = {"prompt_token_ids", "prompt_mask", "negative_prompt_mask"}
+_DEFAULTS = pb.Request(
+    num_outputs_per_prompt=1,
+    noise_level=0.7,
+    sde_type="sde",
+    sde_window_range=(0, 5),
+    logprobs=True,
+    include_logprob_normalizer=True,
+    lora_scale=1.0,
+)
+_REMEDIES = {
+    "image": "it draws from text alone",
+    "img_cfg_scale": "it draws from text alone",
+    **dict.fromkeys(parameters.WRITING, "it writes no text: start the stack with --thinker"),
+}
+
+
+def of(model: FlowModel) -> pb.Capabilities:
+    served = model.describe()
+    taken = _SERVED | set(served.parameters)
+    if "prompt_ids" in taken:
+        taken |= _WITH_TOKEN_IDS
+    if not served.HasField("guidance"):
+        unguided = {name for name in taken if name.startswith(parameters.NEGATIVE)}
+        served.remedies.update(dict.fromkeys(unguided, "this checkpoint is not guided, so leave it out"))
+        taken -= unguided
+    served.parameters[:] = [name for name in parameters.FIELDS if name in taken]
+    served.pipeline = model.pipeline
+    served.methods[:] = _METHODS
+    served.modalities[:] = ["image"]
+    served.uses_encoder = True
+    served.supports_pre_tokenized_prompt_ids = "prompt_ids" in taken
+    served.defaults.MergeFrom(parameters.without(_DEFAULTS, *parameters.given(served.defaults)))
+    for name, remedy in _REMEDIES.items():
+        if name not in taken:
+            served.remedies.setdefault(name, remedy)
+    return served

@@ -1,0 +1,154 @@
+"""A request's outputs as a tree. A node is a run of outputs that are still one sample; a plain group is all roots."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from denoise_svc.sampler import solvers
+from denoise_svc.sampler.noise import Noise
+from denoise_svc.sampler.plan import Plan
+from flowtick import sde
+from flowtick.device import Placement
+from flowtick.models import FlowModel
+from flowtick.pipeline import State
+
+
+class Move(NamedTuple):
+    """A window step, as the result reports it. Tensors that it does not need are None."""
+
+    first_output: int
+    log_prob: Tensor | None
+    mean: Tensor | None
+    velocity: Tensor | None
+
+
+@dataclass(eq=False)
+class Node:
+    outputs: range
+    step: int
+    # fp32, on the device. A root's are None until its first step.
+    latents: Tensor | None = None
+    # The picture as the step before foresaw it, if a solver or a preview needs it.
+    estimate: Tensor | None = None
+    # The step that led here, if that was the window's.
+    move: Move | None = None
+
+
+@dataclass(eq=False)
+class Output:
+    """What one output has been through. Those of one node share their tensors."""
+
+    noise: Noise
+    # By the step that they come before.
+    states: dict[int, Tensor] = field(default_factory=dict)
+    moves: list[Move] = field(default_factory=list)
+    final: Tensor | None = None
+    preview: Tensor | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Group(State):
+    model: FlowModel
+    placement: Placement
+    plan: Plan
+    # The network's own.
+    context: Any
+    outputs: list[Output]
+    # The unfinished nodes, in the order of their turns: none is more than one step ahead of another.
+    pending: deque[Node]
+    # What one model call costs of the tick's budget.
+    call_tokens: int
+    # The decoded pictures, and the latents of the rest, by the name of their tensor in the result.
+    pictures: dict[str, list[Tensor]] | None = None
+    undecoded: deque[tuple[str, Tensor]] = field(default_factory=deque)
+
+    def __post_init__(self) -> None:
+        self.sigmas = self.plan.schedule.sigmas
+        self.sde_steps = self.plan.window
+        self.steps = len(self.plan.steps)
+        self._count()
+
+    def latents(self, node: Node) -> Tensor:
+        if node.latents is None:
+            node.latents = self.placement.upload(self.outputs[node.outputs[0]].noise.initial())
+        return node.latents
+
+    def previews_after(self, step: int) -> bool:
+        every = self.plan.request.preview_every
+        return bool(every) and (step + 1 - self.plan.steps.start) % every == 0
+
+    def children(self, node: Node, velocities: Sequence[Tensor]) -> list[Node]:
+        """Where a node goes, given its branches' velocities. This may run twice: only `take` changes the group."""
+        plan, step, latents = self.plan, node.step, self.latents(node)
+        velocity = velocities[0]
+        if len(velocities) > 1:
+            velocity = self.model.guide(velocity, velocities[1], plan.request)
+        estimate = None
+        if plan.uses_dpm2(step + 1) or self.previews_after(step):
+            estimate = latents - velocity * self.sigmas[step]
+        transition = plan.transition(step)
+        mean = None
+        if plan.uses_dpm2(step) and estimate is not None:
+            mean = solvers.dpm2(self.sigmas, step, latents, estimate, node.estimate)
+        if mean is None:
+            mean = transition.mean(latents, velocity)
+        if step <= plan.last_noisy_step:
+            # A step's draws are made with that step, used or not, so that no tick makes many steps' at once.
+            for index in node.outputs:
+                self.outputs[index].noise.at(step)
+        if step not in plan.children:
+            return [Node(node.outputs, step + 1, mean, estimate)]
+        return [
+            self._child(outputs, step, transition, mean, velocity, estimate)
+            for outputs in plan.split(node.outputs, step)
+        ]
+
+    def take(self, children: list[Node]) -> None:
+        """Replace the first pending node by its children."""
+        parent = self.pending.popleft()
+        for child in children:
+            for index in child.outputs:
+                output = self.outputs[index]
+                for node in (parent, child):
+                    if node.step in self.plan.kept_states:
+                        output.states[node.step] = self.latents(node)
+                if child.move:
+                    output.moves.append(child.move)
+                if child.step == self.plan.steps.stop:
+                    output.final = child.latents
+            if child.step < self.plan.steps.stop:
+                self.pending.append(child)
+        self._count()
+
+    def _child(
+        self,
+        outputs: range,
+        step: int,
+        transition: sde.Transition,
+        mean: Tensor,
+        velocity: Tensor,
+        estimate: Tensor | None,
+    ) -> Node:
+        latents, wanted = mean, self.plan.wanted
+        if step <= self.plan.last_noisy_step:
+            latents = transition.sample(mean, self.placement.upload(self.outputs[outputs[0]].noise.at(step)))
+        move = Move(
+            first_output=outputs[0],
+            log_prob=transition.log_prob(sde.as_matrix(mean), sde.as_matrix(latents))
+            if self.plan.request.logprobs
+            else None,
+            mean=mean if "all_means" in wanted else None,
+            # A copy, since a view would hold the whole pass's velocities.
+            velocity=velocity.clone() if "all_velocities" in wanted else None,
+        )
+        return Node(outputs, step + 1, latents, estimate, move)
+
+    def _count(self) -> None:
+        step = self.pending[0].step if self.pending else self.plan.steps.stop
+        self.samples = len(self.pending)
+        self.step = step - self.plan.steps.start
+        # A preview is decoded with its step, and counts as another.
+        self.tokens = self.call_tokens * (2 if self.pending and self.previews_after(step) else 1)

@@ -1,0 +1,52 @@
+"""A finished group's tensors."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from denoise_svc.sampler.group import Group, Output
+from flowtick import parameters
+
+
+def to_decode(group: Group) -> list[tuple[str, Tensor]]:
+    """The latents behind each picture of the result, with the name of the tensor that it goes into."""
+    latents: dict[str, list[Any]] = {
+        "pixels": [output.final for output in group.outputs],
+        "trajectory_decoded": [state for output in group.outputs for state in output.states.values()],
+    }
+    return [(name, state) for name, states in latents.items() if name in group.plan.wanted for state in states]
+
+
+def gather(group: Group) -> dict[str, Tensor]:
+    plan, window, count = group.plan, group.plan.window, len(group.outputs)
+    whole = [*plan.steps, plan.steps.stop]
+    pictures = group.pictures or {}
+
+    def each(pick: Callable[[Output], Iterable[Any]]) -> Tensor:
+        """[B, n, ...], from n tensors of each output."""
+        return torch.stack([tensor for output in group.outputs for tensor in pick(output)]).unflatten(0, (count, -1))
+
+    def states(steps: Sequence[int]) -> Tensor:
+        return each(lambda output: (output.states[step] for step in steps))
+
+    def moves(name: str) -> Tensor:
+        return each(lambda output: (getattr(move, name) for move in output.moves))
+
+    makers: dict[str, Callable[[], Tensor]] = {
+        "all_latents": lambda: states(window if parameters.has_gaps(window) else [*window, window[-1] + 1]),
+        "all_next_latents": lambda: states([step + 1 for step in window]),
+        "all_log_probs": lambda: moves("log_prob"),
+        "all_timesteps": lambda: plan.schedule.timesteps[window].repeat(count, 1),
+        "all_means": lambda: moves("mean"),
+        "all_stds": lambda: torch.tensor([plan.transition(step).std for step in window]).repeat(count, 1),
+        "all_velocities": lambda: moves("velocity"),
+        "nodes": lambda: torch.tensor([[move.first_output for move in output.moves] for output in group.outputs]),
+        "latents": lambda: each(lambda output: [output.final])[:, 0],
+        "trajectory_latents": lambda: states(whole),
+        "trajectory_timesteps": lambda: plan.schedule.timesteps[whole].repeat(count, 1),
+        "pixels": lambda: torch.stack(pictures["pixels"]),
+        "trajectory_decoded": lambda: torch.stack(pictures["trajectory_decoded"]).unflatten(0, (count, -1)),
+    }
+    return {name: make() for name, make in makers.items() if name in plan.wanted}

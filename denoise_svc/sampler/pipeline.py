@@ -1,0 +1,196 @@
+"""A flow model behind the pipeline interface: a tick's nodes become calls of its network, and then their children."""
+
+import itertools
+import math
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from denoise_svc.sampler import capabilities, outputs
+from denoise_svc.sampler.group import Group, Node, Output
+from denoise_svc.sampler.network import Call, Network
+from denoise_svc.sampler.noise import Noise
+from denoise_svc.sampler.plan import Plan
+from denoise_svc.sampler.schedule import Schedules
+from flowtick import parameters, tensors
+from flowtick import v1 as pb
+from flowtick.checkpoint import Checkpoint
+from flowtick.device import Placement, to_torch
+from flowtick.models import FlowModel
+from flowtick.options import DenoiserOptions
+from flowtick.pipeline import DenoiserHalf, Job
+
+# A rollout that resumes at a late step must first draw, and drop, the noise of those before it. A tick draws this
+# many such numbers, in a few milliseconds; a small draw counts as _LEAST_DRAW.
+_CATCH_UP_NUMBERS = 2**19
+_LEAST_DRAW = 2**11
+
+
+class Sampler(DenoiserHalf[Group]):
+    def __init__(
+        self, checkpoint: Checkpoint, placement: Placement, options: DenoiserOptions, family: type[FlowModel]
+    ) -> None:
+        super().__init__(checkpoint, placement, options)
+        self.model = family(checkpoint)
+        self.schedules = Schedules(self.model)
+        self.capabilities = capabilities.of(self.model)
+        self.network = self.load_network(options)
+        self.numerics = self.network.numerics
+        if options.vae_tile_above:
+            self.numerics += f" tiles>{options.vae_tile_above}"
+
+    @abstractmethod
+    def load_network(self, options: DenoiserOptions) -> Network[Any]: ...
+
+    def memory(self, job: Job) -> int:
+        request = job.request
+        # The latest window leaves the most steps. Making the schedule may refuse the job.
+        latest = request.sde_window_range[1] - request.sde_window_size if request.sde_window_range else 0
+        plan = self._plan(job, latest)
+        states = len(plan.kept_states) + len(plan.window) * len(plan.wanted & {"all_means", "all_velocities"})
+        pictures = 1 + (len(plan.kept_states) if "trajectory_decoded" in plan.wanted else 0)
+        # What is kept is copied into the result. Besides: the latents, their noise and two estimates.
+        latent_bytes = (2 * states + 4) * 4 * math.prod(self._shape(request))
+        picture_bytes = (2 * pictures + bool(request.preview_every)) * 3 * request.height * request.width
+        prompt_bytes = sum(tensor.nbytes for tensor in job.conditioning.values())
+        prompt_bytes += self._prompt_tokens(job) * self.network.row_bytes
+        return (
+            len(request.seeds) * (latent_bytes + picture_bytes)
+            + prompt_bytes
+            + self.network.held_bytes(len(plan.steps))
+        )
+
+    def bytes_per_token(self) -> int:
+        return 24 * self.network.row_bytes
+
+    def warm_up(self) -> None:
+        served = self.capabilities
+        request = parameters.without(served.defaults, "sigmas")
+        request.MergeFrom(
+            pb.Request(
+                height=4 * served.size_multiple, width=3 * served.size_multiple, num_inference_steps=1, seeds=[0]
+            )
+        )
+        prompt = self.model.example_prompt(served)
+        negative = {parameters.NEGATIVE + name: tensor for name, tensor in prompt.items()}
+        group = self.start(Job(request, "generate", prompt | negative))
+        self.denoise_step([(group, 1)])
+        self.decode_part(group, 1)
+
+    def start(self, job: Job) -> Group:
+        request, shape = job.request, self._shape(job.request)
+        noises = [Noise(seed, request, self.model, shape) for seed in request.seeds]
+        plan = self._plan(job, noises[0].window_start())
+        roots = [Node(run, request.start_step) for run in plan.roots()]
+        if request.HasField("latents"):
+            given = self.placement.upload(to_torch(tensors.decode(request.latents)))
+            for root in roots:
+                root.latents = given[root.outputs[0] % len(given)]
+        branches = len(parameters.branches(job.conditioning))
+        return Group(
+            job=job,
+            model=self.model,
+            placement=self.placement,
+            plan=plan,
+            context=self.network.context(job, plan.schedule),
+            outputs=[Output(noise) for noise in noises],
+            pending=deque(roots),
+            call_tokens=branches * self._image_tokens(request) + self._prompt_tokens(job),
+        )
+
+    def prepare_steps_remaining(self, group: Group) -> int:
+        """Ticks of catching up on noise. The last tick's worth is left to the first step."""
+        if group.step or group.plan.last_noisy_step < 0:
+            return 0
+        behind = sum(max(group.plan.steps.start + 1 - output.noise.draws, 0) for output in group.outputs)
+        return (behind - 1) // self._catch_up_draws(group) if group.plan.steps.start and behind else 0
+
+    def prepare_step(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            left, start = self._catch_up_draws(group), group.plan.steps.start
+            for output in group.outputs:
+                noise = output.noise
+                draws = min(start + 1 - noise.draws, left)
+                if draws > 0:
+                    noise.skip(draws)
+                    left -= draws
+
+    def denoise_step(self, batch: Sequence[tuple[Group, int]]) -> list[Tensor]:
+        turns = [(group, node) for group, count in batch for node in itertools.islice(group.pending, count)]
+        calls = [Call(group.latents(node), group.plan.schedule, node.step, group.context) for group, node in turns]
+        planned = []
+        finite_checks: dict[Group, list[Tensor]] = {group: [] for group, _ in batch}
+        for (group, node), velocities in zip(turns, self.network.velocities(calls), strict=True):
+            children = group.children(node, velocities)
+            planned.append(children)
+            finite_checks[group].append(group.latents(children[0]).sum())
+            for child in children:
+                if child.move and child.move.log_prob is not None:
+                    finite_checks[group].append(child.move.log_prob)
+            if group.previews_after(node.step):
+                self._make_preview(group, node.outputs, children[0])
+        stacked = [torch.stack(numbers) for numbers in finite_checks.values()]
+        # Nothing can fail from here on.
+        for (group, _), children in zip(turns, planned, strict=True):
+            group.take(children)
+        return stacked
+
+    def preview(self, group: Group) -> Tensor:
+        return torch.stack([output.preview for output in group.outputs if output.preview is not None])
+
+    def decode_part(self, group: Group, samples: int) -> bool:
+        if group.pictures is None:
+            group.pictures = {}
+            group.undecoded.extend(outputs.to_decode(group))
+        for _ in range(min(samples, len(group.undecoded))):
+            name, latents = group.undecoded.popleft()
+            group.pictures.setdefault(name, []).append(self._picture(group, latents))
+        return bool(group.undecoded)
+
+    def decode(self, group: Group) -> dict[str, Tensor]:
+        self.decode_part(group, 2**31)
+        return outputs.gather(group)
+
+    def move(self, device: torch.device) -> None:
+        self.network.move(device)
+
+    def read_adapter(self, weights: Mapping[str, Tensor], config: pb.LoraConfig) -> Any:
+        return self.network.read_adapter(weights, config)
+
+    def read_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self.network.read_weights(weights)
+
+    def update_weights(self, weights: Mapping[str, Tensor | None]) -> None:
+        self.network.update_weights(weights)
+
+    def _plan(self, job: Job, window_start: int) -> Plan:
+        return Plan.resolve(job, self.schedules.of(job.request, self._image_tokens(job.request)), window_start)
+
+    def _make_preview(self, group: Group, shown: range, child: Node) -> None:
+        assert child.estimate is not None
+        picture = self._picture(group, child.estimate)
+        for index in shown:
+            group.outputs[index].preview = picture
+
+    def _picture(self, group: Group, latents: Tensor) -> Tensor:
+        return self.network.decode(latents, group.job.request.height, group.job.request.width)
+
+    def _shape(self, request: pb.Request) -> tuple[int, ...]:
+        return parameters.latent_shape(self.capabilities, request.height, request.width)
+
+    def _image_tokens(self, request: pb.Request) -> int:
+        if self.capabilities.channels_first:
+            return request.height * request.width // self.capabilities.size_multiple**2
+        return self._shape(request)[0]
+
+    def _prompt_tokens(self, job: Job) -> int:
+        """Of all branches: the rows of each tensor that is a sequence."""
+        held = [tensor for branch in parameters.branches(job.conditioning) for tensor in branch.values()]
+        return sum(tensor.shape[1] for tensor in held if tensor.ndim == 3 and tensor.is_floating_point())
+
+    def _catch_up_draws(self, group: Group) -> int:
+        return max(_CATCH_UP_NUMBERS // max(math.prod(self._shape(group.job.request)), _LEAST_DRAW), 1)

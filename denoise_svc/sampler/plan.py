@@ -1,0 +1,78 @@
+"""A request, resolved once: which steps run, which are noisy, where the group branches, and what is kept."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from denoise_svc.sampler.schedule import Schedule
+from flowtick import parameters, sde
+from flowtick import v1 as pb
+from flowtick.pipeline import Job
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: pb.Request
+    schedule: Schedule
+    # The steps that run.
+    steps: range
+    # The window's steps, and how many children each makes of a node.
+    children: dict[int, int]
+    # The result's tensors.
+    wanted: set[str]
+
+    @classmethod
+    def resolve(cls, job: Job, schedule: Schedule, window_start: int) -> "Plan":
+        request = job.request
+        window = parameters.window(request, window_start) if job.method == "rollout" else []
+        counts = list(request.sde_branches) or [1] * len(window)
+        if request.share_initial_noise:
+            counts[0] = len(request.seeds)
+        stop = parameters.stop_step(request)
+        if request.HasField("tail_steps"):
+            schedule = schedule.with_tail(window[-1] + 1, request.tail_steps)
+            stop = len(schedule.sigmas) - 1
+        children = dict(zip(window, counts, strict=True))
+        return cls(request, schedule, range(request.start_step, stop), children, parameters.wanted(request, job.method))
+
+    @property
+    def window(self) -> list[int]:
+        return list(self.children)
+
+    @cached_property
+    def last_noisy_step(self) -> int:
+        """-1 if there is none."""
+        return max(self.children) if self.children and self.request.noise_level else -1
+
+    @cached_property
+    def kept_states(self) -> set[int]:
+        """The steps whose starting states the result needs."""
+        if not self.wanted.isdisjoint(parameters.TRAJECTORY):
+            return {*self.steps, self.steps.stop}
+        if self.wanted & {"all_latents", "all_next_latents"}:
+            return {*self.children, *(step + 1 for step in self.children)}
+        return set()
+
+    def roots(self) -> list[range]:
+        """The runs of outputs that start as one."""
+        outputs = range(len(self.request.seeds))
+        return _cut(outputs, len(outputs) // math.prod(self.children.values()))
+
+    def split(self, outputs: range, step: int) -> list[range]:
+        """What a step cuts a node's outputs into."""
+        return _cut(outputs, self.children.get(step, 1))
+
+    def transition(self, step: int) -> sde.Transition:
+        request, sigmas = self.request, self.schedule.sigmas
+        if step not in self.children:
+            return sde.Transition.euler(sigmas, step)
+        normalizer = request.include_logprob_normalizer
+        return sde.Transition.noisy(sigmas, step, request.sde_type, request.noise_level, normalizer)
+
+    def uses_dpm2(self, step: int) -> bool:
+        return self.request.solver == "dpm2" and step > self.last_noisy_step
+
+
+def _cut(outputs: range, parts: int) -> list[range]:
+    size = len(outputs) // parts
+    return [outputs[start : start + size] for start in range(0, len(outputs), size)]

@@ -1,0 +1,21 @@
+"""Steps without noise that do better than Euler's."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+
+def dpm2(
+    sigmas: Sequence[float], step: int, latents: Tensor, estimate: Tensor, previous: Tensor | None
+) -> Tensor | None:
+    """DPM-Solver++ (2M, midpoint; arXiv:2211.01095), from this step's estimate of the picture and the last one's.
+
+    None where it has no correction to make, and so is an Euler step.
+    """
+    if previous is None or sigmas[step - 1] == 1 or sigmas[step + 1] == 0:
+        return None
+    before, now, after = (math.log((1 - sigma) / sigma) for sigma in sigmas[step - 1 : step + 2])
+    corrected = estimate + (estimate - previous) * ((after - now) / (2 * (now - before)))
+    kept = sigmas[step + 1] / sigmas[step]
+    return latents * kept + corrected * (1 - kept)

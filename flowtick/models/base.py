@@ -1,0 +1,180 @@
+"""What a family of flow models describes. All else, from windows and trees to LoRAs, is written once for them all."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowtick import parameters, sde
+from flowtick import v1 as pb
+from flowtick.checkpoint import Checkpoint
+from flowtick.device import Placement
+from flowtick.models import parts
+from flowtick.models.prompt import Prompt
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One call of the transformer, on N samples of one shape. The floats are on its device."""
+
+    latents: Tensor  # [N, ...], in the model's dtype
+    timesteps: Tensor  # [N], 1000·σ in fp32
+    # What `encode` made, [N, ...]. Floats are in the model's dtype; whole numbers stay on the host, and rows agree.
+    prompt: Mapping[str, Tensor]
+    guidance_scale: Tensor | None  # [N] in fp32; None if the model takes no such parameter
+    height: int
+    width: int
+    # [N, L], true for the rows of `prompt_embeds` that are not padding. None unless the family `takes_padding`.
+    mask: Tensor | None = None
+
+    @property
+    def sigmas(self) -> Tensor:
+        """Rounded to the model's dtype, as trainers do."""
+        return (self.timesteps / 1000).to(self.latents.dtype)
+
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns of latents that are [N, T, C]."""
+        rows = math.isqrt(self.latents.shape[1] * self.height // self.width)
+        return rows, self.latents.shape[1] // rows
+
+
+class Scales(Protocol):
+    """A request's guidance settings."""
+
+    @property
+    def true_cfg_scale(self) -> float: ...
+    @property
+    def guidance_scale(self) -> float: ...
+    @property
+    def cfg_normalize(self) -> bool: ...
+
+
+class FlowModel(ABC):
+    """Subclass this, and serve it with `--pipeline module:Class`.
+
+    A trainer has no checkpoint, so `velocity` and `guide`, which it calls too, are class methods.
+    """
+
+    # The name in capabilities and results, by which the trainer kit finds this class.
+    pipeline: ClassVar[str] = ""
+    # Whether `velocity` can take prompts of several lengths in one call.
+    takes_padding: ClassVar[bool] = False
+    # The module of each stage's `pipelines` package that runs it. A subclass must name a tuned one again.
+    served_by: ClassVar[str] = "stock"
+    # The class in diffusers.loaders that converts other trainers' LoRAs, if there is one.
+    lora_loader: ClassVar[str | None] = None
+    # The components that the encoder loads. The denoiser loads "transformer" and "vae".
+    encoder_parts: Sequence[str] = ("tokenizer", "text_encoder")
+
+    def __init_subclass__(cls) -> None:
+        cls.pipeline = vars(cls).get("pipeline") or cls.__name__
+        cls.served_by = vars(cls).get("served_by", "stock")
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        """Reads configs, and no weights."""
+        self.checkpoint = checkpoint
+        self.config = checkpoint.config("transformer/config.json")
+        self.vae_config = checkpoint.config("vae/config.json")
+        self.scheduler_config = checkpoint.config("scheduler/scheduler_config.json")
+        # The components that this stage has loaded, by name.
+        self.parts: dict[str, Any] = {}
+
+    @abstractmethod
+    def describe(self) -> pb.Capabilities:
+        """The latents' layout, the embeddings' widths, the rule for guidance, and the defaults of the stock pipeline.
+
+        `parameters` lists only the family's own, such as its scales: the sampler adds those that it serves for all.
+        """
+
+    def has_euler_scheduler(self) -> bool:
+        """Whether the sampler's steps are the checkpoint's own."""
+        config = self.scheduler_config
+        altered = config.get("invert_sigmas") or config.get("stochastic_sampling")
+        usual = config.get("num_train_timesteps", 1000) == 1000
+        return config.get("_class_name") == "FlowMatchEulerDiscreteScheduler" and usual and not altered
+
+    def example_prompt(self, described: pb.Capabilities) -> dict[str, Tensor]:
+        """Tensors in the shapes that `encode` makes, for the denoiser to warm up on."""
+        vectors = {name: torch.ones(1, width) for name, width in described.conditioning.items()}
+        return {"prompt_embeds": torch.ones(1, 5, described.embedding_width), **vectors}
+
+    def load(self, names: Iterable[str], placement: Placement) -> None:
+        names = list(names)
+        for name in names:
+            parts.class_of(self.checkpoint, name)
+        placement.require_room(sum(self.count_parameters(name) for name in names))
+        for name in names:
+            self.parts[name] = self.load_part(name, placement)
+
+    def count_parameters(self, name: str) -> int:
+        return self.checkpoint.parameters(name) if parts.has_weights(self.checkpoint, name) else 0
+
+    def load_part(self, name: str, placement: Placement) -> Any:
+        return parts.load(self.checkpoint, name, placement)
+
+    @abstractmethod
+    def tokenize(self, prompt: Prompt) -> Any:
+        """All that `encode` needs, as a picklable value: equal ones are encoded once. Runs no model."""
+
+    @abstractmethod
+    def encode(self, tokens: Any, device: torch.device) -> dict[str, Tensor]:
+        """A prompt's named tensors, each [1, ...]: `prompt_embeds`, and those in its capabilities' `conditioning`."""
+
+    def noise(self, generator: torch.Generator, shape: tuple[int, ...], height: int, width: int) -> Tensor:
+        """One sample's initial latents, of that shape, read from the generator as the stock pipeline reads it."""
+        return torch.randn(shape, generator=generator)
+
+    def plain_sigmas(self, steps: int) -> Sequence[float] | None:
+        """The schedule before its shift. None leaves it to the scheduler."""
+        return np.linspace(1, 1 / steps, steps).tolist()
+
+    def mu(self, tokens: int, steps: int) -> float:
+        """The dynamic shift for an image of so many tokens, if the checkpoint's scheduler has one."""
+        config = self.scheduler_config
+        fewest, most = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+        slope = (config.get("max_shift", 1.15) - config.get("base_shift", 0.5)) / (most - fewest)
+        return tokens * slope + (config.get("base_shift", 0.5) - slope * fewest)
+
+    @classmethod
+    @abstractmethod
+    def velocity(cls, transformer: Any, inputs: Inputs) -> Tensor:
+        """d(latents)/dσ, in the latents' shape. σ is 1 at noise, and 0 at the picture."""
+
+    @classmethod
+    def guide(cls, positive: Tensor, negative: Tensor, scales: Scales) -> Tensor:
+        """One sample's velocity from those of its two branches, in fp32."""
+        return sde.guide(positive, negative, scales.guidance_scale, normalize=False)
+
+    def decode(self, latents: Tensor, height: int, width: int) -> Tensor:
+        """One sample as [3, H, W], from -1 to 1. By default, latents are an `AutoencoderKL`'s own, scaled."""
+        vae = self.parts["vae"]
+        scaled = latents[None].to(vae.dtype) / vae.config.scaling_factor + (vae.config.shift_factor or 0)
+        return vae.decode(scaled).sample[0]
+
+    @property
+    def vae_stride(self) -> int:
+        """Of an `AutoencoderKL`."""
+        return 2 ** (len(self.vae_config["block_out_channels"]) - 1)
+
+
+def prompt_fields(*names: str) -> list[str]:
+    """Those fields, and their twins for the negative prompt."""
+    twins = (parameters.NEGATIVE + name for name in names)
+    return [*names, *(twin for twin in twins if twin in parameters.TABLE)]
+
+
+def pack(latents: Tensor) -> Tensor:
+    """[C, H, W] as 2×2 patches: [H/2 · W/2, 4·C]."""
+    channels, height, width = latents.shape
+    patches = latents.view(channels, height // 2, 2, width // 2, 2)
+    return patches.permute(1, 3, 0, 2, 4).reshape(-1, 4 * channels)
+
+
+def unpack(latents: Tensor, rows: int, columns: int) -> Tensor:
+    """The opposite of `pack`, for so many patches."""
+    return latents.reshape(rows, columns, -1, 2, 2).permute(2, 0, 3, 1, 4).reshape(-1, 2 * rows, 2 * columns)

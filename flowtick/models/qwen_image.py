@@ -1,0 +1,128 @@
+"""Qwen-Image. Its encoder is the language model of Qwen2.5-VL, without the vision tower or the head."""
+
+import re
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from flowtick import sde
+from flowtick import v1 as pb
+from flowtick.device import Placement
+from flowtick.errors import invalid
+from flowtick.models.base import FlowModel, Inputs, Scales, pack, prompt_fields, unpack
+from flowtick.models.prompt import Prompt
+
+# The model was trained with this template, and on what follows its first 34 tokens.
+TEMPLATE = (
+    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, spatial "
+    "relationships of the objects and background:<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
+PREFIX_TOKENS = 34
+_UNUSED = ("visual.", "lm_head.")
+
+
+class QwenImage(FlowModel):
+    pipeline = "qwen_image"
+    served_by = "qwen_image"
+    takes_padding = True
+
+    def describe(self) -> pb.Capabilities:
+        size = self.checkpoint.config("flowtick.json").get("default_size", 1024)
+        return pb.Capabilities(
+            parameters=[*prompt_fields("prompt_ids"), "max_sequence_length", "true_cfg_scale", "cfg_normalize"],
+            remedies={
+                "guidance_scale": "Qwen-Image has no guidance embedding: use true_cfg_scale, with a negative prompt"
+            },
+            idle_up_to={"guidance_scale": 1},
+            guidance=pb.Guidance(scale="true_cfg_scale", above=1),
+            size_multiple=2 * self.vae_stride,
+            latent_channels=self.config["in_channels"],
+            embedding_width=self.config["joint_attention_dim"],
+            max_sequence_length=8192,
+            defaults=pb.Request(
+                height=size,
+                width=size,
+                num_inference_steps=50,
+                true_cfg_scale=4.0,
+                cfg_normalize=True,
+                max_sequence_length=1024,
+            ),
+        )
+
+    @property
+    def vae_stride(self) -> int:
+        return 2 ** len(self.vae_config["temperal_downsample"])
+
+    def count_parameters(self, name: str) -> int:
+        if name == "text_encoder":
+            return self.checkpoint.parameters(name, without=_UNUSED)
+        return super().count_parameters(name)
+
+    def load_part(self, name: str, placement: Placement) -> Any:
+        if name != "text_encoder":
+            return super().load_part(name, placement)
+        from accelerate import init_empty_weights
+        from transformers import AutoConfig
+        from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLTextModel
+
+        config = AutoConfig.from_pretrained(self.checkpoint.path / name, trust_remote_code=False)
+        with init_empty_weights(include_buffers=False):
+            model = Qwen2_5_VLTextModel(config.get_text_config()).eval()
+        weights = {}
+        for path in self.checkpoint.weight_files(name):
+            with safe_open(path, "pt") as file:
+                for key in file.offset_keys():
+                    if not any(part in key for part in _UNUSED):
+                        # transformers has moved these tensors between releases.
+                        own = re.sub(r"^(model\.|language_model\.)+", "", key)
+                        weights[own] = file.get_tensor(key).to(placement.device, placement.dtype, copy=True)
+        model.load_state_dict(weights, assign=True)
+        return model.to(placement.device)
+
+    def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
+        if prompt.text is not None:
+            ids = self.parts["tokenizer"].encode(TEMPLATE.format(prompt.text), verbose=False)
+        else:
+            ids = prompt.checked_ids(self.parts["text_encoder"].config.vocab_size)
+        length = len(ids) - PREFIX_TOKENS
+        if length < 1:
+            remedy = "apply Qwen-Image's chat template before tokenising, or send text"
+            problem = f"{len(ids)} unmasked tokens leave none after the template's {PREFIX_TOKENS}"
+            raise invalid(prompt.field, f"{problem}; {remedy}")
+        if length > prompt.max_length:
+            prompt.warnings.append(
+                f"{prompt.field} was cut from {length} tokens to max_sequence_length={prompt.max_length}"
+            )
+        # The model is causal: what is cut cannot change what is kept.
+        return tuple(ids[: PREFIX_TOKENS + prompt.max_length])
+
+    def encode(self, tokens: tuple[int, ...], device: torch.device) -> dict[str, Tensor]:
+        output = self.parts["text_encoder"](input_ids=torch.tensor([tokens], device=device), use_cache=False)
+        return {"prompt_embeds": output.last_hidden_state[:, PREFIX_TOKENS:]}
+
+    def noise(self, generator: torch.Generator, shape: tuple[int, ...], height: int, width: int) -> Tensor:
+        stride = self.vae_stride
+        return pack(torch.randn(shape[1] // 4, height // stride, width // stride, generator=generator))
+
+    @classmethod
+    def velocity(cls, transformer: Any, inputs: Inputs) -> Tensor:
+        return transformer(
+            hidden_states=inputs.latents,
+            timestep=inputs.sigmas,
+            encoder_hidden_states=inputs.prompt["prompt_embeds"],
+            encoder_hidden_states_mask=inputs.mask,
+            img_shapes=[[(1, *inputs.grid())]] * len(inputs.latents),
+            return_dict=False,
+        )[0]
+
+    @classmethod
+    def guide(cls, positive: Tensor, negative: Tensor, scales: Scales) -> Tensor:
+        return sde.guide(positive, negative, scales.true_cfg_scale, scales.cfg_normalize)
+
+    def decode(self, latents: Tensor, height: int, width: int) -> Tensor:
+        vae, side = self.parts["vae"], 2 * self.vae_stride
+        frame = unpack(latents, height // side, width // side)[None, :, None].to(vae.dtype)
+        mean, std = (frame.new_tensor(vae.config[name]).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std"))
+        return vae.decode(frame * std + mean).sample[0, :, 0]

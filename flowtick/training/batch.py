@@ -1,0 +1,101 @@
+"""Rows to train on."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from flowtick import parameters, sde
+from flowtick.errors import invalid, quote
+from flowtick.models import FlowModel
+from flowtick.models.qwen_image import QwenImage
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """What a row was sampled under. Rows share the embeddings, which are padded only when a model needs them."""
+
+    transition: sde.Transition
+    prompt_embeds: Tensor  # [L, D]
+    negative_prompt_embeds: Tensor | None  # None without guidance
+    true_cfg_scale: float
+    cfg_normalize: bool
+    # None for a model that takes no such parameter.
+    guidance_scale: Any = None
+    # The prompts' other tensors, such as `pooled_prompt_embeds`, without a batch's dimension.
+    others: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def branches(self) -> list[dict[str, Tensor]]:
+        """The named tensors of the prompt, and then of the negative prompt if the row is guided. Each is [1, ...]."""
+        named = {"prompt_embeds": self.prompt_embeds}
+        if self.negative_prompt_embeds is None:
+            named |= parameters.branches(self.others)[0]
+        else:
+            named |= {"negative_prompt_embeds": self.negative_prompt_embeds, **self.others}
+        return parameters.branches({name: tensor[None] for name, tensor in named.items()})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch:
+    """N rows, each one SDE step of one picture, in the order rollout, output, step. Index it as you would a tensor.
+
+    In a tree, a move that several pictures share is one row.
+    """
+
+    latents: Tensor  # [N, ...], before the step
+    next_latents: Tensor  # [N, ...]
+    timesteps: Tensor  # [N], 1000·σ
+    log_probs: Tensor  # [N], the service's
+    # [N]: the row's first picture, counting through all the rollouts' outputs.
+    sample: Tensor
+    step: Tensor  # [N], the index in the row's own schedule
+    weights_version: Tensor  # [N]
+    settings: tuple[Setting, ...]
+    height: int
+    width: int
+    # [N]: the row's rollout.
+    group: Any = None
+    # [N, pictures]: true where a picture descends from the row's move.
+    leaves: Any = None
+    family: type[FlowModel] = QwenImage
+    # Whether the rows are finished pictures, from `collate_clean`, and no moves.
+    clean: bool = False
+
+    def __len__(self) -> int:
+        return len(self.settings)
+
+    def __getitem__(self, rows: int | slice | Sequence[int] | np.ndarray | Tensor) -> "Batch":
+        index = torch.arange(len(self), device=self.latents.device)[rows].reshape(-1)
+        return self._with(lambda tensor: tensor[index], settings=tuple(self.settings[row] for row in index.tolist()))
+
+    def split(self, size: int) -> "list[Batch]":
+        """Parts of up to `size` rows. To shuffle, split `batch[torch.randperm(len(batch))]`."""
+        if type(size) is not int or size < 1:
+            raise invalid("size", f"must be a whole number of at least 1, not {quote(size)}")
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
+    def to(self, device: torch.device | str) -> "Batch":
+        """The dtypes stay: latents rounded to a model's would no longer be the states that were sampled."""
+        return self._with(lambda tensor: tensor.to(device=device))
+
+    def prompts(self, negative: bool = False) -> tuple[Tensor, Tensor]:
+        """Embeddings [N, L, D], padded on the right to this batch's longest, and their mask [N, L].
+
+        A row without guidance has its own prompt as its negative one, which any guidance scale leaves unchanged.
+        """
+        rows = [one.branches()[-1 if negative else 0]["prompt_embeds"][0] for one in self.settings]
+        embeds = pad_sequence(rows, batch_first=True)
+        mask = torch.arange(embeds.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
+        return embeds.to(self.latents.device), mask.to(self.latents.device)
+
+    def _with(self, change: Callable[[Tensor], Tensor], **others: Any) -> "Batch":
+        others |= {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return dataclasses.replace(self, **others)
+
+    def __repr__(self) -> str:
+        return f"Batch({len(self)} rows of {self.width}×{self.height}, steps {self.step.unique().tolist()})"

@@ -1,0 +1,153 @@
+"""Results to a batch."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flowtick import models, parameters, sde
+from flowtick.client.result import Result
+from flowtick.device import to_torch
+from flowtick.errors import Error, invalid, quote
+from flowtick.parameters import NEGATIVE
+from flowtick.training.batch import Batch, Setting
+
+
+def collate(rollouts: Result | Iterable[Result]) -> Batch:
+    """One batch from rollouts of one image size. Prompts, schedules, windows, guidance and SDE types may differ."""
+    return _join(rollouts, _moves)
+
+
+def collate_clean(results: Result | Iterable[Result]) -> Batch:
+    """A row for each finished picture, whose `latents` are its own: for losses that add noise themselves."""
+    return _join(results, _pictures)
+
+
+def _join(results: Result | Iterable[Result], rows_of: Callable[[Result, int], Batch]) -> Batch:
+    parts: list[Batch] = []
+    pictures = 0
+    for index, result in enumerate(results if isinstance(results, Iterable) else [results]):
+        if isinstance(result, Error):
+            raise invalid("rollouts", f"number {index} failed ({result}); send it again, or leave it out") from result
+        if not isinstance(result, Result) or not result.sde_steps:
+            remedy = "give results of rollout(), without the indices that rollout_many adds"
+            raise invalid("rollouts", f"number {index} is not a rollout, but {quote(result)}; {remedy}")
+        part = rows_of(result, index)
+        parts.append(dataclasses.replace(part, sample=part.sample + pictures))
+        _check_alike(part, parts[0], index)
+        pictures += len(result.seeds)
+    if not parts:
+        raise invalid("rollouts", "is empty; give one or more results of rollout()")
+    names = [name for name, value in vars(parts[0]).items() if isinstance(value, Tensor) and name != "leaves"]
+    joined: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+    joined["leaves"] = torch.block_diag(*(part.leaves for part in parts))
+    return dataclasses.replace(parts[0], **joined, settings=tuple(one for part in parts for one in part.settings))
+
+
+def _check_alike(part: Batch, first: Batch, index: int) -> None:
+    if (part.width, part.height) != (first.width, first.height):
+        sizes = f"is {part.width}×{part.height}, and number 0 is {first.width}×{first.height}"
+        raise invalid("rollouts", f"number {index} {sizes}; collate each size on its own")
+    ours, theirs = (one.settings[0].prompt_embeds for one in (part, first))
+    remedy = "collate each stack's rollouts on their own"
+    if part.family is not first.family:
+        raise invalid("rollouts", f"numbers 0 and {index} are of different models; {remedy}")
+    if (ours.dtype, ours.shape[1]) != (theirs.dtype, theirs.shape[1]):
+        raise invalid("rollouts", f"the embeddings of numbers 0 and {index} differ in width or dtype; {remedy}")
+
+
+def _require(result: Result, index: int, needed: list[str]) -> None:
+    """A tensor of the prompts that is absent may be one that the request never had; `left_out` tells."""
+    missing = [name for name in needed if name not in result.tensors]
+    missing += [name for name in result.left_out if not name.endswith("_mask") and name not in missing]
+    # The first release's files have no `left_out`. Only Qwen-Image made them.
+    named = result.parameters.get("outputs")
+    if (
+        named
+        and not result.pipeline
+        and result.parameters["true_cfg_scale"] > 1
+        and f"{NEGATIVE}prompt_embeds" not in named
+    ):
+        missing.append(f"{NEGATIVE}prompt_embeds")
+    if missing:
+        remedy = "name that in outputs" if "latents" in missing else "add that, or leave outputs unset"
+        raise invalid("outputs", f"rollout {index} left out {', '.join(missing)}; {remedy}")
+
+
+def _moves(rollout: Result, index: int) -> Batch:
+    asked, steps, outputs = rollout.parameters, rollout.sde_steps, len(rollout.seeds)
+    if not asked["logprobs"]:
+        raise invalid("logprobs", f"rollout {index} was made without log-probs; leave logprobs on to train")
+    gaps = parameters.has_gaps(steps)
+    _require(rollout, index, ["all_latents", "all_log_probs", "prompt_embeds", *(["all_next_latents"] if gaps else [])])
+    states = to_torch(rollout.all_latents)
+    after = to_torch(rollout.all_next_latents) if gaps else states[:, 1:]
+    own = torch.arange(outputs)[:, None].expand(outputs, len(steps))
+    nodes = own if rollout.nodes is None else to_torch(rollout.nodes)
+    sample, at = (nodes == own).nonzero(as_tuple=True)
+    sigmas = rollout.sigmas.tolist()
+    noise = (asked["sde_type"], asked["noise_level"], asked["include_logprob_normalizer"])
+    setting = _setting(rollout)
+    settings = [dataclasses.replace(setting, transition=sde.Transition.noisy(sigmas, step, *noise)) for step in steps]
+    return Batch(
+        latents=states[sample, at],
+        next_latents=after[sample, at],
+        timesteps=(torch.tensor(sigmas, dtype=torch.float32)[steps] * 1000)[at],
+        log_probs=to_torch(rollout.all_log_probs)[sample, at],
+        sample=sample,
+        step=torch.tensor(steps)[at],
+        leaves=nodes.T[at] == sample[:, None],
+        settings=tuple(settings[position] for position in at.tolist()),
+        **_shared(rollout, index, len(sample)),
+    )
+
+
+def _pictures(result: Result, index: int) -> Batch:
+    _require(result, index, ["latents", "prompt_embeds"])
+    if result.parameters.get("stop_step", math.inf) < result.parameters["num_inference_steps"]:
+        raise invalid("stop_step", f"rollout {index} stopped early, so its latents are not clean; let it finish")
+    latents, outputs = to_torch(result.latents), len(result.seeds)
+    return Batch(
+        latents=latents,
+        next_latents=latents,
+        timesteps=torch.zeros(outputs),
+        log_probs=torch.full((outputs,), math.nan),
+        sample=torch.arange(outputs),
+        step=torch.full((outputs,), len(result.sigmas) - 1),
+        leaves=torch.eye(outputs, dtype=torch.bool),
+        settings=(_setting(result),) * outputs,
+        clean=True,
+        **_shared(result, index, outputs),
+    )
+
+
+def _shared(result: Result, index: int, rows: int) -> dict[str, Any]:
+    family = models.for_pipeline(result.pipeline or "qwen_image")
+    if family is None:
+        remedy = "import the module that defines its FlowModel, or upgrade flowtick"
+        raise invalid("rollouts", f"number {index} is of the unknown pipeline {quote(result.pipeline)}; {remedy}")
+    return {
+        "weights_version": torch.full((rows,), result.weights_version),
+        "group": torch.full((rows,), index),
+        "height": result.parameters["height"],
+        "width": result.parameters["width"],
+        "family": family,
+    }
+
+
+def _setting(result: Result) -> Setting:
+    """With a step that goes nowhere."""
+    sampled = (*parameters.OUTPUTS, *parameters.TRAJECTORY, "prompt_embeds_mask", f"{NEGATIVE}prompt_embeds_mask")
+    named = {name: to_torch(array[0]) for name, array in result.tensors.items() if name not in sampled}
+    return Setting(
+        transition=sde.Transition(1.0, 0.0),
+        prompt_embeds=named.pop("prompt_embeds"),
+        negative_prompt_embeds=named.pop(f"{NEGATIVE}prompt_embeds", None),
+        true_cfg_scale=result.parameters.get("true_cfg_scale", 1.0),
+        cfg_normalize=result.parameters.get("cfg_normalize", False),
+        guidance_scale=result.parameters.get("guidance_scale"),
+        others=named,
+    )

@@ -1,0 +1,206 @@
+"""What `flowtick verify` checks. One copy of the model is loaded at a time, so one that fills a card can be checked."""
+
+import contextlib
+import gc
+import importlib.metadata
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import diffusers
+import numpy as np
+import torch
+from PIL import Image
+
+import flowtick
+from flowtick import training
+from flowtick.checkpoint import Checkpoint
+from flowtick.device import Placement
+from flowtick.errors import invalid
+from flowtick.models import parts
+from flowtick.options import ModelOptions
+from flowtick.pipeline import find_family
+
+_PROMPTS = ("a red circle on the left", "a large blue square at the top of a dark picture", "a triangle")
+_ADAPTER, _RANK = "verify", 16
+_ROUNDS = 3
+
+
+class Check(NamedTuple):
+    name: str
+    found: str
+    limit: str
+    # None for a figure that has no limit.
+    passed: bool | None
+
+
+class _Stock(NamedTuple):
+    """What the stock pipeline made."""
+
+    latents: torch.Tensor
+    velocity: torch.Tensor
+    pixels: np.ndarray
+    seconds: float
+
+
+class Verification:
+    def __init__(self, flags: dict[str, Any], sampling: dict[str, Any]) -> None:
+        """`flags` are those of `flowtick serve`; `sampling` may set the size and the steps."""
+        if not importlib.util.find_spec("peft"):
+            raise invalid("model", "checking it needs peft; install flowtick with its `train` extra")
+        self._flags = flags
+        options = ModelOptions.pick(flags)
+        self._checkpoint = Checkpoint.find(options.model)
+        family = find_family(self._checkpoint, options.pipeline)
+        if family is None:
+            raise invalid("model", "is of no family that makes rollouts; give its FlowModel as --pipeline")
+        self._placement = Placement.choose(options)
+        self._flags["threads"] = torch.get_num_threads()
+        self._model = family(self._checkpoint)
+        self._request = _request(self._model.describe()) | sampling
+        # Elsewhere, the kernels' rounding differs from stock's by more.
+        self._tight = not self._placement.cuda and self._placement.dtype == torch.float32
+
+    def heading(self) -> str:
+        placement, request = self._placement, self._request
+        device = f"CPU, {torch.get_num_threads()} threads"
+        if placement.cuda:
+            device = torch.cuda.get_device_name(placement.device)
+        model = f"{self._checkpoint.name} ({self._model.pipeline}, {self._checkpoint.fingerprint})"
+        work = f"{request['width']}×{request['height']}, {request['num_inference_steps']} steps"
+        libraries = ("flowtick", "torch", "diffusers", "transformers", "peft")
+        versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries)
+        return f"{model}, {placement.dtype_name}, {device}, {work}\n{versions}"
+
+    def run(self) -> Iterator[Check]:
+        stock = self._run_stock()
+        lora = self._random_lora()
+        with self._serving(lora) as client:
+            yield from self._parity(client, stock)
+            seconds = _timed(lambda: client.generate(_PROMPTS[0], seed=0, cache_salt=str(time.time()), **self._request))
+            yield Check("Speed of one picture", f"{stock.seconds / seconds:.2f}× stock ({seconds:.3g} s)", "", None)
+            tuned = self._rollout(client, 0)
+            if self._tight:
+                yield self._invariance(client, "Alone and in a crowd")
+        if not self._tight:
+            with self._serving(lora, deterministic=True) as client:
+                yield self._invariance(client, "Alone and in a crowd, --deterministic")
+        with self._serving(lora, exact=True) as client:
+            exact = self._rollout(client, 0)
+            yield self._invariance(client, "Alone and in a crowd, --exact")
+        policy = self._policy(lora)
+        yield _at_most("Drift", self._drift(policy, tuned, exact=False), 1e-5 if self._tight else 2e-2)
+        yield _at_most("Drift, --exact", self._drift(policy, exact, exact=True), 0)
+
+    def _run_stock(self) -> _Stock:
+        checkpoint, seen = self._checkpoint, []
+        absent = {name: None for name, entry in checkpoint.config("model_index.json").items() if entry == [None, None]}
+        parts.class_of(checkpoint, "transformer")
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(
+            checkpoint.path, dtype=self._placement.dtype, use_safetensors=True, **absent
+        ).to(self._placement.device)
+        pipeline.set_progress_bar_config(disable=True)
+        step = pipeline.scheduler.step
+
+        def watched(velocity: torch.Tensor, timestep: Any, latents: torch.Tensor, **options: Any) -> Any:
+            seen.append((latents.float().cpu(), velocity.float().cpu()))
+            return step(velocity, timestep, latents, **options)
+
+        def draw() -> Any:
+            return pipeline(prompt=_PROMPTS[0], generator=torch.Generator().manual_seed(0), **self._request).images[0]
+
+        with mock.patch.object(pipeline.scheduler, "step", watched):
+            pixels = np.asarray(draw())
+        return _Stock(*seen[0], pixels, _timed(draw))
+
+    def _parity(self, client: flowtick.Client, stock: _Stock) -> Iterator[Check]:
+        same = {"prompt": _PROMPTS[0], "latents": stock.latents, **self._request}
+        first = client.rollout(**same, sde_steps=[0], stop_step=1, outputs=["all_velocities"]).torch()
+        error = float((first["all_velocities"][:, 0] - stock.velocity).norm() / stock.velocity.norm())
+        yield _at_most("First velocity against stock's, relative", error, 1e-4 if self._tight else 0.1)
+        gaps = np.abs(client.generate(**same).pixels[0].astype(int) - stock.pixels)
+        if self._tight:
+            yield _at_most("Picture against stock's, most grey levels", gaps.max(), 1)
+        else:  # stock also rounds its latents and timesteps at every step
+            yield _at_most("Picture against stock's, mean grey levels", gaps.mean(), 20)
+
+    def _rollout(self, client: flowtick.Client, number: int) -> flowtick.Result:
+        return client.rollout(**self._exploring(number))
+
+    def _exploring(self, number: int) -> dict[str, Any]:
+        window = {"sde_window_size": 2, "num_outputs_per_prompt": 2}
+        return {"prompt": _PROMPTS[number], "seed": number, "adapter": _ADAPTER, **window, **self._request}
+
+    def _invariance(self, client: flowtick.Client, name: str) -> Check:
+        alone = self._rollout(client, 0)
+        crowd = dict(client.rollout_many([self._exploring(number) for number in (2, 1, 0)]))
+        if isinstance(crowded := crowd[2], flowtick.Error):
+            raise crowded
+        differing = [name for name, array in alone.tensors.items() if not np.array_equal(array, crowded.tensors[name])]
+        return Check(name, f"{', '.join(differing)} differ" if differing else "same bits", "same bits", not differing)
+
+    @contextlib.contextmanager
+    def _serving(self, lora: dict[str, torch.Tensor], **flags: Any) -> Iterator[flowtick.Client]:
+        gc.collect()
+        torch.cuda.empty_cache()
+        with flowtick.serve(**self._flags | flags) as stack, flowtick.Client(stack.address) as client:
+            client.load_adapter(_ADAPTER, lora)
+            yield client
+
+    def _random_lora(self) -> dict[str, torch.Tensor]:
+        """On the attention's projections, in fp32 as peft keeps one."""
+        with torch.device("meta"):
+            transformer = parts.class_of(self._checkpoint, "transformer").from_config(self._model.config)
+        generator, lora = torch.Generator().manual_seed(0), {}
+        for name, layer in transformer.named_modules():
+            if isinstance(layer, torch.nn.Linear) and name.endswith(("to_q", "to_k", "to_v")):
+                down = torch.randn(_RANK, layer.in_features, generator=generator) / layer.in_features**0.5
+                lora[f"base_model.model.{name}.lora_A.weight"] = down
+                lora[f"base_model.model.{name}.lora_B.weight"] = (
+                    torch.randn(layer.out_features, _RANK, generator=generator) / 100
+                )
+        return lora
+
+    def _policy(self, lora: dict[str, torch.Tensor]) -> Any:
+        import peft
+
+        config = peft.LoraConfig(r=_RANK, lora_alpha=_RANK, target_modules=["to_q", "to_k", "to_v"])
+        policy = peft.get_peft_model(parts.load(self._checkpoint, "transformer", self._placement), config)
+        peft.set_peft_model_state_dict(policy, lora)
+        if policy._supports_gradient_checkpointing:
+            policy.enable_gradient_checkpointing()
+        return policy
+
+    def _drift(self, policy: Any, rollout: flowtick.Result, exact: bool) -> float:
+        """With gradients on, as in training: they can change which kernel runs."""
+        rows = training.collate(rollout).to(self._placement.device).split(1)
+        with torch.enable_grad():
+            gaps = [training.log_prob(policy, row, exact=exact).detach() - row.log_probs for row in rows]
+        return float(torch.cat(gaps).expm1().abs().max())
+
+
+def _request(described: Any) -> dict[str, Any]:
+    """Guided, if the model can be, and no larger than a trainer's."""
+    side = min(described.defaults.height or 512, 512)
+    request: dict[str, Any] = {"height": side, "width": side, "num_inference_steps": 10}
+    if described.HasField("guidance") and not described.guidance.implies_negative:
+        request |= {described.guidance.scale: 4.0, "negative_prompt": " "}
+    if "image" in described.parameters:
+        request["image"] = Image.radial_gradient("L").convert("RGB")
+    return request
+
+
+def _timed(work: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(_ROUNDS):
+        began = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds)
+
+
+def _at_most(name: str, found: float, limit: float) -> Check:
+    return Check(name, f"{found:.2g}", f"{limit:g}", bool(found <= limit))

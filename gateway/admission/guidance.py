@@ -1,0 +1,35 @@
+"""Whether a request is guided. It is decided here alone: a job is guided if it has a negative prompt."""
+
+from flowtick import v1 as pb
+from flowtick.parameters import NEGATIVE, PROMPTS, has_negative
+
+# For a pipeline that declares no rule.
+_USUAL = pb.Guidance(scale="true_cfg_scale", above=1)
+
+
+def resolve(asked: pb.Request, job: pb.Job, capabilities: pb.Capabilities) -> tuple[bool, list[str]]:
+    """Give the job a negative prompt, or take it away. Returns whether it is guided, and warnings."""
+    request = job.request
+    declared = capabilities.HasField("guidance")
+    if not declared and not ("negative_prompt" in capabilities.parameters and request.HasField("true_cfg_scale")):
+        return False, []
+    rule = capabilities.guidance if declared else _USUAL
+    if getattr(request, rule.scale) <= rule.above:
+        _drop_negative(job, text_too=declared)
+        idle = f"the negative prompt has no effect unless {rule.scale} is above {rule.above:g}"
+        return False, [idle] if has_negative(asked) else []
+    if has_negative(asked):
+        return True, []
+    if rule.implies_negative:
+        request.negative_prompt = ""
+        return True, []
+    idle = f'{rule.scale} has no effect without a negative prompt; give negative_prompt=""'
+    return False, [idle] if getattr(asked, rule.scale) > rule.above else []
+
+
+def _drop_negative(job: pb.Job, text_too: bool) -> None:
+    for name in PROMPTS:
+        if name.startswith(NEGATIVE):
+            job.conditioning.pop(name, None)
+            if text_too:
+                job.request.ClearField(name)  # type: ignore[arg-type]

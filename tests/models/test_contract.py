@@ -1,0 +1,250 @@
+"""What every family promises, against its stock pipeline and peft."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from peft import get_peft_model_state_dict
+
+import flowtick
+from flowtick import training
+from flowtick.parameters import NEGATIVE, TABLE, Role
+from tests.support.checks import assert_same_bits, grey_levels_apart, refused
+from tests.support.families import FAMILIES, Served
+from tools import reference, stock_rollout
+
+LONGER = "a large yellow triangle near the top edge"
+WINDOW = {"num_inference_steps": 4, "sde_steps": [1, 2]}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def any_served(request, tmp_path_factory):
+    return Served(FAMILIES[request.param], tmp_path_factory.mktemp("family") / "model")
+
+
+@pytest.fixture
+def served(any_served):
+    if any_served.family.variant:
+        pytest.skip("its family's other row covers this")
+    return any_served
+
+
+def assert_matches(result, expected):
+    gaps = result.all_next_latents is not None
+    before = result.all_latents if gaps else result.all_latents[:, :-1]
+    after = result.all_next_latents if gaps else result.all_latents[:, 1:]
+    assert result.sde_steps == expected["window"]
+    np.testing.assert_allclose(result.sigmas, expected["sigmas"], atol=1e-7, rtol=0)
+    np.testing.assert_allclose(before, expected["before"], atol=1e-4, rtol=0, strict=True)
+    np.testing.assert_allclose(after, expected["after"], atol=1e-4, rtol=0, strict=True)
+    np.testing.assert_allclose(result.all_log_probs, expected["log_probs"], atol=1e-5, rtol=0, strict=True)
+    assert grey_levels_apart(result.pixels, expected["pixels"]) <= 1
+
+
+def test_generate_is_within_one_grey_level_of_the_stock_pipeline(any_served):
+    served = any_served
+    for keywords in (served.guided | {"num_inference_steps": 3}, served.plain | {"sigmas": [0.9, 0.4]}):
+        result = served.local.generate(**keywords, seed=3, num_outputs_per_prompt=2)
+        steps = {"num_inference_steps": len(result.sigmas) - 1}
+        generators = [torch.Generator().manual_seed(seed) for seed in reference.group_seeds(3, 2)]
+        expected = [served.stock(**keywords | steps, generator=generator).images[0] for generator in generators]
+        assert grey_levels_apart(result.pixels, np.stack(expected)) <= 1 < result.pixels.std()
+
+
+def test_a_rollout_is_the_stock_pipeline_with_its_euler_step_replaced(any_served):
+    served = any_served
+    for keywords in (
+        served.guided | {"num_inference_steps": 5, "sde_window_size": 2, "num_outputs_per_prompt": 2, "seed": 1},
+        served.plain | {"num_inference_steps": 4, "sde_steps": [0, 2], "sde_type": "cps", "seed": 2},
+    ):
+        assert_matches(served.local.rollout(**keywords), stock_rollout.rollout(served.stock, **keywords))
+
+
+def test_a_tree_with_a_short_tail_equals_its_leaves_computed_whole_in_one_call_for_each_node(served):
+    keywords = served.guided | {"num_inference_steps": 7, "sde_steps": [1, 2], "sde_branches": [2, 2], "tail_steps": 2}
+    named = ["pixels", "all_latents", "all_log_probs", "all_means", "all_stds", "all_velocities"]
+    before = served.local.calls
+    result = served.local.rollout(**keywords, seed=0, outputs=named)
+    assert served.local.calls - before == 1 + 1 + 2 + 4 + 4
+    assert result.nodes.tolist() == [[0, 0], [0, 1], [2, 2], [2, 3]]
+    expected = stock_rollout.rollout(served.stock, **keywords, seed=0, num_outputs_per_prompt=4)
+    assert_matches(result, expected)
+    for name in ("means", "stds", "velocities"):
+        np.testing.assert_allclose(result.tensors[f"all_{name}"], expected[name], atol=1e-4, rtol=0, strict=True)
+
+
+def test_alone_and_in_a_crowd_are_the_same_bits(served):
+    local, side = served.local, served.local.capabilities.size_multiple
+    local.load_adapter("a", get_peft_model_state_dict(served.policy()), alpha=5)
+    requests = [
+        served.guided | WINDOW | {"num_outputs_per_prompt": 2},
+        served.guided | WINDOW | {"prompt": LONGER, "adapter": "a", "sde_branches": [1, 2]},
+        served.plain | {"num_inference_steps": 3, "width": 5 * side, "adapter": "a", "lora_scale": 0.5},
+    ]
+    requests = [request | {"seed": seed} for seed, request in enumerate(requests)]
+    alone = [local.rollout(**request) for request in requests]
+    crowd = [local.start("rollout", **requests[0])]
+    local.tick(crowd, most_samples=1)
+    crowd += [local.start("rollout", **request) for request in requests[1:]]
+    for result, expected in zip(local.finish(crowd), alone, strict=True):
+        assert_same_bits(result, expected)
+
+
+def test_two_halves_from_embeddings_are_the_same_bits_as_the_whole_from_text(served):
+    local, same = served.local, {"seed": 0, "num_inference_steps": 5, "num_outputs_per_prompt": 2}
+    whole = local.rollout(**served.guided, **same, sde_steps=[3])
+    embeds = {name: array for name, array in whole.tensors.items() if name in TABLE}
+    encoded = local.encode(**{name: value for name, value in served.guided.items() if "encode" in TABLE[name].methods})
+    assert all(np.array_equal(array, whole.tensors[name]) for name, array in encoded.tensors.items())
+    keywords = {name: value for name, value in served.guided.items() if TABLE[name].role is not Role.TEXT} | embeds
+    first = local.generate(**keywords, **same, stop_step=2)
+    assert_same_bits(local.rollout(**keywords, **same, sde_steps=[3], latents=first.latents, start_step=2), whole)
+
+
+def test_a_lora_equals_pefts_and_the_kits_drift_is_under_1e_5(served):
+    policy, local = served.policy(), served.local
+    local.load_adapter("a", get_peft_model_state_dict(policy), alpha=5)
+    keywords = served.guided | WINDOW | {"seed": 0}
+    result, adapted = local.rollout(**keywords, adapter="a"), copy.copy(served.stock)
+    adapted.__dict__["transformer"] = policy.base_model.model
+    assert_matches(result, stock_rollout.rollout(adapted, **keywords))
+    others = local.rollout(**served.plain | WINDOW | {"prompt": LONGER}, adapter="a", sde_branches=[2, 1])
+    batch = training.collate([result, others])
+    assert training.drift(policy, batch) < 1e-5 < training.drift(served.stock.transformer, batch)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_with_exact_the_drift_is_zero_with_gradients_on_in_any_batch(served, dtype):
+    policy, local = served.policy(dtype), served.serve(dtype, exact=True)
+    local.load_adapter("a", get_peft_model_state_dict(policy), alpha=5)
+    requests = [served.guided | WINDOW | {"num_outputs_per_prompt": 2}, served.plain | WINDOW | {"prompt": LONGER}]
+    batch = training.collate(local.finish([local.start("rollout", **one, adapter="a", seed=0) for one in requests]))
+    batch = batch[torch.randperm(len(batch), generator=torch.Generator().manual_seed(0))]
+    step = training.step(policy, batch, exact=True)
+    assert step.log_prob.requires_grad and torch.equal(step.log_prob, batch.log_probs)
+    assert training.drift(policy, batch[:3], size=2, exact=True) == 0.0
+
+
+def test_an_update_of_the_base_weights_equals_stock_on_them_and_can_be_undone(served):
+    keywords, changed = served.plain | WINDOW | {"seed": 0}, copy.copy(served.stock)
+    before = served.local.rollout(**keywords)
+    changed.__dict__["transformer"] = copy.deepcopy(served.stock.transformer)
+    weights = dict(changed.transformer.named_parameters())
+    for weight in weights.values():
+        weight.data *= 1.05
+    served.local.update_weights({name: weight.data for name, weight in weights.items()})
+    try:
+        assert_matches(served.local.rollout(**keywords), stock_rollout.rollout(changed, **keywords))
+    finally:
+        served.local.update_weights(dict.fromkeys(weights))
+    assert_same_bits(served.local.rollout(**keywords), before)
+
+
+def test_the_last_preview_is_the_picture(served):
+    started = served.local.start("generate", **served.plain, num_inference_steps=4, preview_every=2, seeds=[0, 1])
+    (result,) = served.local.finish([started], most_samples=1)
+    first, last = started.previews
+    assert grey_levels_apart(last, result.pixels) <= 1 < grey_levels_apart(first, result.pixels)
+
+
+def test_what_a_family_does_not_advertise_is_refused_by_name(any_served):
+    values = {"guidance_scale": 9.0, "true_cfg_scale": 2.0, "cfg_normalize": True, "img_cfg_scale": 2.0, "think": True}
+    values |= {"t5_prompt_ids": [1], "pooled_prompt_embeds": np.ones(3), "negative_prompt": "a"}
+    served = any_served.local.capabilities
+    for name in values.keys() - {*served.parameters, *served.idle_up_to}:
+        with refused(name):
+            any_served.local.start("generate", **any_served.plain | {name: values[name]})
+    for name in served.idle_up_to:
+        assert name in any_served.local.start("generate", **any_served.plain | {name: 0.0}).warnings[0]
+    if served.max_side:
+        with refused("width", "positions"):
+            any_served.local.start("generate", **any_served.plain | {"width": served.max_side + served.size_multiple})
+        any_served.local.generate(**any_served.plain | {"width": served.max_side}, num_inference_steps=1)
+
+
+def test_every_advertised_field_changes_the_result(any_served):
+    """For each field, two requests that differ in it alone. A field without such a pair fails this."""
+    local, served = any_served.local, any_served.local.capabilities
+    local.load_adapter("a", get_peft_model_state_dict(any_served.policy()), alpha=5)
+    base = any_served.guided | {"seed": 0, "num_inference_steps": 3, "sde_steps": [1]}
+    made = local.rollout(**base, return_trajectory_latents=True)
+    latents, side = made.trajectory_latents[:, 0] * 0.5, served.size_multiple
+    drawn = {"sde_steps": None, "sde_window_size": 1, "sde_window_range": (0, 2)}
+    # The field's new value, and what it needs beside it.
+    changes = {
+        "max_sequence_length": (2, {}),
+        "height": (base["height"] + side, {}),
+        "width": (base["width"] + side, {}),
+        "num_inference_steps": (4, {}),
+        "sigmas": ([0.9, 0.5, 0.3], {}),
+        "flow_shift": (7.0, {}),
+        "solver": ("dpm2", {"num_inference_steps": 4}),
+        "true_cfg_scale": (1.5, {}),
+        "cfg_normalize": (False, {}),
+        "guidance_scale": (1.5, {}),
+        "num_outputs_per_prompt": (2, {}),
+        "noise_level": (0.2, {}),
+        "sde_type": ("cps", {}),
+        "sde_window_size": (2, drawn),
+        "sde_window_range": ((2, 3), drawn),
+        "sde_steps": ([0], {}),
+        "sde_branches": ([2], {"num_outputs_per_prompt": 2}),
+        "share_initial_noise": (True, {"num_outputs_per_prompt": 2}),
+        "tail_steps": (1, {"sde_steps": [0]}),
+        "logprobs": (False, {}),
+        "include_logprob_normalizer": (False, {}),
+        "outputs": (["pixels"], {}),
+        "latents": (latents, {}),
+        "start_step": (1, {"latents": latents}),
+        "stop_step": (2, {}),
+        "return_trajectory_latents": (True, {}),
+        "return_trajectory_decoded": (True, {}),
+        "adapter": ("a", {}),
+        "lora_scale": (0.5, {"adapter": "a"}),
+        "preview_every": (1, {}),
+    }
+    changes |= any_served.family.changes
+    for prefix in ("", NEGATIVE):
+        ids, text = list(range(10, 90)), f"{prefix}prompt"
+        as_ids = {text: None, f"{text}_ids": ids} | (
+            {f"{prefix}t5_prompt_ids": ids} if "t5_prompt_ids" in served.parameters else {}
+        )
+        as_ids |= {"max_sequence_length": 100}
+        as_embeds = {text: None} | {
+            name: array
+            for name, array in made.tensors.items()
+            if name in TABLE and name.startswith(NEGATIVE) == bool(prefix)
+        }
+        changes |= {name: (array * 0.5, as_embeds) for name, array in as_embeds.items() if array is not None}
+        if (mask := as_embeds.get(f"{text}_embeds_mask")) is not None:
+            changes[f"{text}_embeds_mask"] = (np.arange(mask.size) < 1, as_embeds)
+        changes |= {
+            text: ("a green square", {}),
+            f"{text}_ids": (ids[::-1], as_ids),
+            f"{prefix}t5_prompt_ids": (ids[::-1], as_ids),
+            f"{text}_mask": ([1] * 70 + [0] * 10, as_ids),
+            f"{text}_token_ids": (ids[::-1], as_ids | {f"{text}_ids": None, f"{text}_token_ids": ids}),
+        }
+
+    def outcome(keywords):
+        started = local.start("rollout", **keywords)
+        (result,) = local.finish([started])
+        # What merely echoes the prompt is no effect.
+        return {name: array.tobytes() for name, array in result.tensors.items() if "prompt" not in name}, len(
+            started.previews
+        )
+
+    plain = outcome(base)
+    for name in served.parameters:
+        value, needs = changes[name]
+        assert outcome(base | needs | {name: value}) != (outcome(base | needs) if needs else plain), name
+
+
+def test_a_saved_result_trains_as_the_live_one_does(served, tmp_path):
+    result = served.local.rollout(**served.guided, **WINDOW, seed=0)
+    result.save(tmp_path / "one.safetensors")
+    assert training.drift(served.stock.transformer, flowtick.load(tmp_path / "one.safetensors")) < 1e-5
+    with refused("rollouts", "unknown pipeline"):
+        training.collate(dataclasses.replace(result, pipeline="os:system"))

@@ -1,0 +1,87 @@
+"""A tiny checkpoint of each family, and the keywords that suit it. The contract suite runs over all of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import diffusers
+import torch
+from peft import LoraConfig, get_peft_model
+
+from tests.support.local import Local
+from tools import random_families as made
+from tools import random_model
+
+
+@dataclass(frozen=True)
+class Family:
+    write: Callable
+    # A small request, and what turns guidance on and off. Both are the stock pipeline's keywords too.
+    small: dict
+    guided: dict | None
+    unguided: dict = field(default_factory=dict)
+    pipeline: str | None = None
+    # A variant differs from another row in a detail, and takes only the tests against stock.
+    variant: bool = False
+    # For each field that the family alone takes: another value, and the keywords that it needs beside it.
+    changes: dict = field(default_factory=dict)
+
+
+def _of(make, **options):
+    return partial(made.write, make=make, **options)
+
+
+PROMPT = "a red circle"
+SMALL = {"height": 16, "width": 24, "max_sequence_length": 24}
+TRUE_CFG = {"true_cfg_scale": 3.0, "negative_prompt": "blue and blurry"}
+CFG = {"guidance_scale": 3.0, "negative_prompt": "blue and blurry"}
+NO_CFG = {"guidance_scale": 1.0}
+FAMILIES = {
+    "qwen_image": Family(
+        lambda folder: random_model.write(folder, layers=2, heads=2, head_dim=10, vae_dim=4),
+        SMALL | {"height": 32, "width": 48},
+        TRUE_CFG,
+    ),
+    "sd3.5": Family(_of(made.sd3), SMALL, CFG, NO_CFG),
+    "sd3 without T5": Family(
+        _of(made.sd3, t5=False, qk_norm=None, dual_attention_layers=()), SMALL, {}, NO_CFG, variant=True
+    ),
+    "flux dev": Family(_of(made.flux), SMALL, TRUE_CFG | {"guidance_scale": 2.0}),
+    "flux schnell": Family(_of(made.flux, dev=False), SMALL, TRUE_CFG, variant=True),
+    "flux2 klein base": Family(_of(made.flux2_klein), SMALL, {"guidance_scale": 3.0}, NO_CFG),
+    "flux2 klein": Family(_of(made.flux2_klein, distilled=True), SMALL, None, variant=True),
+    "z_image": Family(_of(made.z_image), SMALL, CFG, {"guidance_scale": 0.0}),
+    "a user's own": Family(_of(made.aura_flow), SMALL, CFG, NO_CFG, "examples.custom_model:AuraFlow"),
+}
+
+
+class Served:
+    def __init__(self, family, folder):
+        self.family, self.folder = family, family.write(folder)
+        self.local = self.serve()
+        self.plain = {"prompt": PROMPT, **family.small, **family.unguided}
+        self.guided = {"prompt": PROMPT, **family.small, **(family.guided or {})}
+
+    def serve(self, dtype=torch.float32, **options):
+        return Local(self.folder, dtype, self.family.pipeline, **options)
+
+    @cached_property
+    def stock(self):
+        return load_stock(self.folder)
+
+    def policy(self, dtype=torch.float32):
+        """The transformer with peft's LoRA on every linear layer, as training would leave it."""
+        torch.manual_seed(0)
+        base = type(self.stock.transformer).from_pretrained(self.folder / "transformer", dtype=dtype)
+        policy = get_peft_model(base, LoraConfig(r=3, lora_alpha=5, target_modules="all-linear"))
+        for name, weight in policy.named_parameters():
+            if "lora_B" in name:
+                weight.data.normal_(0, 0.03)
+        return policy
+
+
+def load_stock(folder):
+    absent = dict.fromkeys(() if (folder / "tokenizer_3").exists() else ("text_encoder_3", "tokenizer_3"))
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **absent)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline

@@ -1,0 +1,195 @@
+"""Checkpoints of each family with random weights, in the published layouts, written by stock diffusers."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from flowtick.checkpoint import DEMO
+
+_CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "{% if not enable_thinking %}<think></think>{% endif %}"
+)
+
+
+def write(folder: Path, make: Callable[..., Any], **options: Any) -> Path:
+    """`make` is one of this module's functions."""
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        pipeline = make(**options)
+        # What starts as ones or zeros would hide a term that is skipped or swapped.
+        for name, tensor in (*pipeline.transformer.named_parameters(), *pipeline.vae.named_buffers()):
+            if tensor.is_floating_point() and tensor.min() == tensor.max() and "num_batches" not in name:
+                tensor += torch.rand_like(tensor) * 0.4 - 0.2
+    pipeline.save_pretrained(folder)
+    return folder
+
+
+def tokenizer(**options: Any) -> Any:
+    """The demo model's words."""
+    return transformers.Qwen2Tokenizer.from_pretrained(DEMO / "tokenizer", **options)
+
+
+def vae(channels: int = 4, levels: int = 2, kind: Any = None, **options: Any) -> Any:
+    return (kind or diffusers.AutoencoderKL)(
+        block_out_channels=(4,) * levels,
+        down_block_types=("DownEncoderBlock2D",) * levels,
+        up_block_types=("UpDecoderBlock2D",) * levels,
+        layers_per_block=1,
+        norm_num_groups=1,
+        latent_channels=channels,
+        **options,
+    )
+
+
+def _clip(kind: Any) -> Any:
+    sizes = {"hidden_size": 12, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tokens = {"vocab_size": len(tokenizer()), "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 0}
+    return kind(transformers.CLIPTextConfig(projection_dim=10, **sizes, **tokens))
+
+
+def _t5(width: int) -> Any:
+    config = transformers.T5Config(
+        vocab_size=len(tokenizer()), d_model=width, d_kv=8, d_ff=16, num_layers=1, num_heads=2
+    )
+    return transformers.T5EncoderModel(config)
+
+
+def _qwen3(layers: int) -> Any:
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 4,
+    }
+    config = transformers.Qwen3Config(
+        vocab_size=len(tokenizer()), num_hidden_layers=layers, initializer_range=0.2, **sizes
+    )
+    return transformers.Qwen3ForCausalLM(config)
+
+
+def sd3(
+    t5: bool = True, layers: int = 2, heads: int = 2, head_dim: int = 10, vae_levels: int = 2, **changes: Any
+) -> Any:
+    """SD3.5-Medium's architecture, unless `changes` say otherwise."""
+    config = {
+        "sample_size": 16,
+        "in_channels": 4,
+        "out_channels": 4,
+        "pos_embed_max_size": 24,
+        "joint_attention_dim": 32,
+    }
+    config |= {"qk_norm": "rms_norm", "dual_attention_layers": tuple(range(layers // 2)), **changes}  # type: ignore[dict-item]
+    transformer = diffusers.SD3Transformer2DModel(
+        num_layers=layers,
+        num_attention_heads=heads,
+        attention_head_dim=head_dim,
+        caption_projection_dim=heads * head_dim,
+        pooled_projection_dim=20,
+        **config,
+    )
+    return diffusers.StableDiffusion3Pipeline(
+        transformer=transformer,
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        vae=vae(config["in_channels"], vae_levels, scaling_factor=1.5, shift_factor=0.06),
+        text_encoder=_clip(transformers.CLIPTextModelWithProjection),
+        tokenizer=tokenizer(model_max_length=77),
+        text_encoder_2=_clip(transformers.CLIPTextModelWithProjection),
+        tokenizer_2=tokenizer(model_max_length=77, pad_token="!"),
+        text_encoder_3=_t5(config["joint_attention_dim"]) if t5 else None,
+        tokenizer_3=tokenizer(model_max_length=512) if t5 else None,
+    )
+
+
+def flux(dev: bool = True) -> Any:
+    transformer = diffusers.FluxTransformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=12,
+        num_attention_heads=2,
+        joint_attention_dim=16,
+        pooled_projection_dim=12,
+        axes_dims_rope=(4, 4, 4),
+        guidance_embeds=dev,
+    )
+    return diffusers.FluxPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0 if dev else 1.0, use_dynamic_shifting=dev),
+        vae=vae(scaling_factor=0.36, shift_factor=0.11),
+        text_encoder=_clip(transformers.CLIPTextModel),
+        tokenizer=tokenizer(model_max_length=77),
+        text_encoder_2=_t5(16),
+        tokenizer_2=tokenizer(model_max_length=512),
+        transformer=transformer,
+    )
+
+
+def flux2_klein(distilled: bool = False) -> Any:
+    transformer = diffusers.Flux2Transformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=24,
+        axes_dims_rope=(4, 4, 4, 4),
+        guidance_embeds=False,
+    )
+    return diffusers.Flux2KleinPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
+        vae=vae(kind=diffusers.AutoencoderKLFlux2),
+        text_encoder=_qwen3(28),
+        tokenizer=tokenizer(chat_template=_CHAT_TEMPLATE),
+        transformer=transformer,
+        is_distilled=distilled,
+    )
+
+
+def z_image() -> Any:
+    transformer = diffusers.ZImageTransformer2DModel(
+        in_channels=4,
+        dim=32,
+        n_layers=1,
+        n_refiner_layers=1,
+        n_heads=2,
+        n_kv_heads=2,
+        cap_feat_dim=8,
+        axes_dims=[8, 4, 4],
+        axes_lens=[600, 32, 32],
+    )
+    return diffusers.ZImagePipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        vae=vae(scaling_factor=0.36, shift_factor=0.11),
+        text_encoder=_qwen3(3),
+        tokenizer=tokenizer(chat_template=_CHAT_TEMPLATE),
+        transformer=transformer,
+    )
+
+
+def aura_flow() -> Any:
+    """No family of flowtick's: `examples/custom_model.py` describes it."""
+    transformer = diffusers.AuraFlowTransformer2DModel(
+        sample_size=16,
+        num_mmdit_layers=1,
+        num_single_dit_layers=1,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        joint_attention_dim=16,
+        caption_projection_dim=16,
+        pos_embed_max_size=64,
+    )
+    config = transformers.UMT5Config(
+        vocab_size=len(tokenizer()), d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2
+    )
+    return diffusers.AuraFlowPipeline(
+        tokenizer=tokenizer(),
+        text_encoder=transformers.UMT5EncoderModel(config),
+        vae=vae(scaling_factor=0.13),
+        transformer=transformer,
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=1.73),
+    )

@@ -1,0 +1,92 @@
+"""A rollout from any stock pipeline, with its Euler step replaced. It shares no code with the service.
+
+Every output is computed whole and alone, even where a tree would share the work.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tools.reference import group_seeds, sde_step
+
+
+@torch.no_grad()
+def rollout(
+    pipeline: Any,
+    *,
+    seed: int,
+    num_inference_steps: int,
+    num_outputs_per_prompt: int = 1,
+    noise_level: float = 0.7,
+    sde_type: str = "sde",
+    sde_window_size: int | None = None,
+    sde_window_range: tuple[int, int] = (0, 5),
+    sde_steps: Sequence[int] | None = None,
+    sde_branches: Sequence[int] | None = None,
+    tail_steps: int | None = None,
+    **keywords: Any,
+) -> dict[str, Any]:
+    """`before`, `after`, `means` and `velocities` are [B, W, ...]. Other keywords are the pipeline's own."""
+    seeds, scheduler = group_seeds(seed, num_outputs_per_prompt), pipeline.scheduler
+    window = list(sde_steps or range(num_inference_steps - 1))
+    counts = list(sde_branches or [1] * (sde_window_size or len(window)))
+    kept: dict[str, list[Tensor]] = {
+        name: [] for name in ("before", "after", "means", "velocities", "stds", "log_probs")
+    }
+    position = {"output": 0, "step": 0}
+
+    def after_latents(output: int, shape: torch.Size) -> tuple[torch.Generator, int]:
+        generator = torch.Generator().manual_seed(seeds[output])
+        torch.randn(shape, generator=generator)
+        if not sde_window_size:
+            return generator, 0
+        low, high = sde_window_range
+        return generator, int(torch.randint(low, high - sde_window_size + 1, (1,), generator=generator))
+
+    def step(v: Tensor, timestep: Tensor, x: Tensor, return_dict: bool) -> tuple[Tensor]:
+        at, sigmas, dtype = position["step"], scheduler.sigmas, x.dtype
+        position["step"] += 1
+        x, v = x.float(), v.float()
+        if sde_window_size and not at:
+            start = after_latents(0, x.shape)[1]
+            window[:] = range(start, start + sde_window_size)
+        if at not in window:
+            return ((x + (sigmas[at + 1] - sigmas[at]) * v).to(dtype),)
+        leaves = math.prod(counts[window.index(at) + 1 :])
+        generator, _ = after_latents(position["output"] // leaves * leaves, x.shape)
+        noise = [torch.randn(x.shape, generator=generator) for _ in range(at + 1)][-1]
+        mean, std = sde_step(x, v, sigmas, at, sde_type, noise_level)
+        after = mean + std * noise.to(x.device)
+        log_prob = -((after - mean) ** 2)
+        if sde_type != "cps":
+            log_prob = log_prob / (2 * std**2) - (std * math.sqrt(2 * math.pi)).log()
+        for name, value in zip(kept, (x[0], after[0], mean[0], v[0], std, log_prob.mean()), strict=True):
+            kept[name].append(value)
+        return (after.to(dtype),)
+
+    set_timesteps = scheduler.set_timesteps
+
+    def with_tail(
+        num_inference_steps: int | None = None, device: Any = None, sigmas: Any = None, mu: Any = None
+    ) -> None:
+        set_timesteps(num_inference_steps, device, sigmas, mu)
+        if tail_steps:
+            assert sde_steps, "a tail needs a window that is known beforehand"
+            end = sde_steps[-1] + 1
+            left = len(scheduler.timesteps) - end
+            states = [*range(end + 1), *(end + math.floor(j * left / tail_steps) for j in range(1, tail_steps + 1))]
+            scheduler.sigmas, scheduler.timesteps = scheduler.sigmas[states], scheduler.timesteps[states[:-1]]
+
+    images = []
+    with mock.patch.multiple(scheduler, step=step, set_timesteps=with_tail):
+        for output in range(len(seeds)):
+            position.update(output=output, step=0)
+            root = torch.Generator().manual_seed(seeds[output - output % math.prod(counts)])
+            images += pipeline(**keywords, num_inference_steps=num_inference_steps, generator=root).images
+    stacked = {name: torch.stack(values).unflatten(0, (len(seeds), -1)).cpu().numpy() for name, values in kept.items()}
+    return stacked | {"window": window, "sigmas": scheduler.sigmas.cpu().numpy(), "pixels": np.stack(images)}
