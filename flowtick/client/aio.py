@@ -144,7 +144,7 @@ class AsyncClient:
 
     async def _events(self, call: calls.Call) -> AsyncGenerator[Event, None]:
         while True:
-            collector, last = Collector(), None
+            collector, last = Collector(call.warnings), None
             reply = self._start(call.method, *call.next_try(), call.metadata)
             try:
                 async for message in reply:

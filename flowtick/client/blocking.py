@@ -45,7 +45,7 @@ class Stream(Iterator[Event]):
     @staticmethod
     def _read(stub: GatewayStub, peer: Peer, call: calls.Call, switch: _Switch) -> Iterator[Event]:
         while not switch.off.is_set():
-            collector, last = Collector(), None
+            collector, last = Collector(call.warnings), None
             request, timeout = call.next_try()
             switch.reply = reply = _start(getattr(stub, call.method), request, peer, timeout, call.metadata)
             try:

@@ -33,6 +33,7 @@ class Call:
         if not request.HasField("output_type") and method != "Encode":
             request.output_type = "pil"
         self.metadata = ((REQUEST_BYTES, str(request.ByteSize())),)
+        self.warnings = _unsent_warnings(parameters, request)
         self._address = address
         self._tries = 0
         self._timeout = timeout(request)
@@ -55,6 +56,14 @@ class Call:
             if time.monotonic() - self._began + wait < self._patience:
                 return wait
         raise error from None
+
+
+def _unsent_warnings(parameters: Mapping[str, Any], request: pb.Request) -> list[str]:
+    """Of what the gateway cannot see: on the wire, an empty list is an unset one."""
+    if parameters.get("sde_steps") is None or request.sde_steps or request.HasField("sde_window_size"):
+        return []
+    default = "so every step but the last is noisy; for no noise, give noise_level=0 and logprobs=False"
+    return [f"sde_steps is empty, which is unset, {default}"]
 
 
 def explain(failure: Any, address: str, request: pb.Request | None = None) -> Error:

@@ -42,7 +42,7 @@ BAD = [
     # Unknown and unsupported.
     ("num_steps", {"num_steps": 4}),
     ("extra_args", {"extra_args": {"cfg_norm": "global"}}),
-    ("guidance_scale", {"guidance_scale": 1.0}),
+    ("guidance_scale", {"guidance_scale": 1.5}),
     ("think", {"think": True}),
     ("modalities", {"modalities": ["text"]}),
     ("image", {"image": np.zeros((8, 8, 3), np.uint8)}),
@@ -96,7 +96,7 @@ BAD = [
     *(("sigmas", {"sigmas": s}) for s in ([0.2, 0.8], [0.8, 0.8], [1, math.nan], [1, 0], [1.5, 0.5], [1, 1 - 1e-9])),
     ("sigmas", {"sigmas": [1, 0.5], "num_inference_steps": 3}),
     # Windows.
-    ("sde_window_range", {"num_inference_steps": 4, "sde_window_size": 2}),
+    ("sde_window_range", {"num_inference_steps": 4, "sde_window_size": 2, "sde_window_range": (0, 5)}),
     ("sde_window_range", {"sde_window_size": 2, "sde_window_range": (3, 1)}),
     ("sde_window_range", {"sde_window_size": 1, "sde_window_range": (-1, 3)}),
     ("sde_window_range", {"sde_window_size": 1, "sde_window_range": (0, 2, 4)}),
@@ -209,6 +209,9 @@ def test_messages_that_our_client_would_never_send_are_refused(stack, field, mes
         ({"sde_window_range": (0, 1)}, "without sde_window_size"),
         ({"outputs": ["pixels", "all_log_probs"], "logprobs": False}, "all_log_probs"),
         ({"seeds": [1, 1 + 2**32]}, "low 32 bits"),
+        ({"guidance_scale": 1.0}, "guidance_scale has no effect"),
+        ({"sde_steps": []}, "every step but the last is noisy"),
+        ({"sde_steps": [0], "stop_step": 1}, "pixels"),
     ],
 )
 def test_a_setting_without_effect_earns_a_warning(client, parameters, warning):

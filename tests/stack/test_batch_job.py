@@ -50,7 +50,13 @@ def test_a_column_wins_over_a_flag(client, tmp_path):
 
 
 def test_every_bad_row_is_listed_and_nothing_is_made(client, tmp_path):
-    bad = {"width": 1000}, {"sde_window_size": 2}, {"adapter": "absent"}, {"seed": -1}, {"output_type": "np"}
+    bad = (
+        {"width": 1000},
+        {"sde_window_range": (3, 1), "sde_window_size": 2},
+        {"adapter": "absent"},
+        {"seed": -1},
+        {"output_type": "np"},
+    )
     with refused("prompts"):
         run(client, tmp_path / "new/out", plan({}, *bad))
     assert not any(tmp_path.iterdir())

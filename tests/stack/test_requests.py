@@ -82,8 +82,9 @@ def test_each_output_has_its_own_noise_and_replays_alone(client):
     window = {"sde_window_size": 2, "sde_window_range": (group.sde_steps[0], group.sde_steps[0] + 2)}
     for index, seed in enumerate(group.seeds):
         alone = client.rollout(PROMPT, seed=seed, num_inference_steps=6, **window)
-        for name, array in alone.tensors.items():
-            np.testing.assert_array_equal(array[0], group.tensors[name][index])
+        for name in alone.tensors.keys() - {"nodes"}:
+            np.testing.assert_array_equal(alone.tensors[name][0], group.tensors[name][index])
+        assert (group.nodes[index] == index).all()
 
 
 def test_shared_noise_is_computed_once_up_to_the_window(client):
@@ -151,7 +152,7 @@ def test_trajectories_hold_every_state(client, stock_demo):
 
 def test_outputs_names_the_tensors_to_send(client):
     names = {"all_log_probs", "latents", "prompt_embeds_mask"}
-    assert client.rollout(PROMPT, **QUICK, outputs=sorted(names)).tensors.keys() == names
+    assert client.rollout(PROMPT, **QUICK, outputs=sorted(names)).tensors.keys() == names | {"nodes"}
 
 
 def test_a_stream_gives_progress_and_previews_and_then_the_result(client):
