@@ -130,6 +130,8 @@ SDE_TYPES = ("sde", "cps", "dance_sde")
 SOLVERS = ("euler", "dpm2")
 # What a name of the negative prompt starts with, among fields and among a job's tensors.
 NEGATIVE = "negative_"
+# What the names of the input images' tensors start with. Both prompts share them.
+IMAGE = "image_"
 # A rollout sends these only if `outputs` names them.
 _ON_REQUEST = ("pixels", "latents", "all_means", "all_stds", "all_velocities")
 # The sampler's tensors that `outputs` may name. It may name a prompt's too.
@@ -180,7 +182,7 @@ def branches(conditioning: Mapping[str, T]) -> list[dict[str, T]]:
 def conditioning_names(capabilities: pb.Capabilities) -> list[str]:
     """The prompts' tensors that a result of this pipeline may hold."""
     names = ["prompt_embeds", "prompt_embeds_mask", *sorted(capabilities.conditioning)]
-    return names + [NEGATIVE + name for name in names]
+    return names + [NEGATIVE + name for name in names if not name.startswith(IMAGE)]
 
 
 def latent_shape(capabilities: pb.Capabilities, height: int, width: int) -> tuple[int, ...]:

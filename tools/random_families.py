@@ -1,5 +1,6 @@
 """Checkpoints of each family with random weights, in the published layouts, written by stock diffusers."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,15 @@ import torch
 import transformers
 
 from flowtick.checkpoint import DEMO
+from tools.random_model import transformer_config
 
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
     "{% if not enable_thinking %}<think></think>{% endif %}"
 )
+_VL_CHAT_TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content[0].text }}<|im_end|>\n{% endfor %}"
+# The side that takes the place of 1024, in the families that scale their input images to it.
+SIDE = 64
 
 
 def write(folder: Path, make: Callable[..., Any], **options: Any) -> Path:
@@ -26,6 +31,11 @@ def write(folder: Path, make: Callable[..., Any], **options: Any) -> Path:
             if tensor.is_floating_point() and tensor.min() == tensor.max() and "num_batches" not in name:
                 tensor += torch.rand_like(tensor) * 0.4 - 0.2
     pipeline.save_pretrained(folder)
+    if hasattr(pipeline, "processor"):
+        index = json.loads((folder / "model_index.json").read_text())
+        index["processor"] = ["transformers", type(pipeline.processor).__name__]
+        (folder / "model_index.json").write_text(json.dumps(index))
+        (folder / "flowtick.json").write_text(json.dumps({"default_size": SIDE}))
     return folder
 
 
@@ -167,6 +177,36 @@ def z_image() -> Any:
         vae=vae(scaling_factor=0.36, shift_factor=0.11),
         text_encoder=_qwen3(3),
         tokenizer=tokenizer(chat_template=_CHAT_TEMPLATE),
+        transformer=transformer,
+    )
+
+
+def processor(kind: Any, folder: Path | None = None, **options: Any) -> Any:
+    """One of Qwen's multimodal processors, new or from a folder, without the video half that needs torchvision."""
+    halves = {"get_attributes": classmethod(lambda _: ["image_processor", "tokenizer"]), "__module__": "transformers"}
+    if folder:
+        images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+        words = transformers.AutoTokenizer.from_pretrained(folder)
+    else:
+        images = transformers.Qwen2VLImageProcessorPil(min_pixels=16, max_pixels=128**2, **options)
+        words = tokenizer()
+    return type(kind.__name__, (kind,), halves)(images, words, chat_template=_VL_CHAT_TEMPLATE)
+
+
+def qwen_image_edit(plus: bool = True, zero_cond_t: bool = True) -> Any:
+    """2511; without `zero_cond_t`, 2509; and without `plus` too, the first."""
+    config = transformers.AutoConfig.from_pretrained(DEMO / "text_encoder")
+    config.vision_config.patch_size = 7
+    config.vision_config.initializer_range = 0.3
+    transformer = diffusers.QwenImageTransformer2DModel(
+        **transformer_config(2, 2, 10, config.text_config.hidden_size), zero_cond_t=zero_cond_t
+    )
+    return (diffusers.QwenImageEditPlusPipeline if plus else diffusers.QwenImageEditPipeline)(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(DEMO / "scheduler"),
+        vae=diffusers.AutoencoderKLQwenImage(base_dim=4, num_res_blocks=1),
+        text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(config),
+        tokenizer=tokenizer(),
+        processor=processor(transformers.Qwen2VLProcessor, patch_size=7),
         transformer=transformer,
     )
 

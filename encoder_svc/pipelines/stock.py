@@ -1,6 +1,7 @@
 """The encoder half of any described family."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -8,8 +9,14 @@ from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
 from flowtick.models import FlowModel, Prompt
-from flowtick.parameters import NEGATIVE
+from flowtick.parameters import IMAGE, NEGATIVE
 from flowtick.pipeline import EncoderHalf, Job
+
+
+class _Images(NamedTuple):
+    """Cached apart from the prompts, so that a new prompt for the same images runs no VAE."""
+
+    pictures: Sequence[Any]
 
 
 class Pipeline(EncoderHalf[Any]):
@@ -25,8 +32,14 @@ class Pipeline(EncoderHalf[Any]):
         self.encode(self.prompts(Job(request), [])[""])  # which warms it up
 
     def prompts(self, job: Job, warnings: list[str]) -> dict[str, Any]:
-        sides = {prefix: Prompt.of(job.request, prefix, warnings) for prefix in ("", NEGATIVE)}
-        return {prefix: self.model.tokenize(prompt) for prefix, prompt in sides.items() if prompt}
+        pictures = self.model.read_images(job.request, warnings)
+        sides = {prefix: Prompt.of(job.request, prefix, warnings, pictures) for prefix in ("", NEGATIVE)}
+        prompts = {prefix: self.model.tokenize(prompt) for prefix, prompt in sides.items() if prompt}
+        if pictures:
+            prompts[IMAGE] = _Images(pictures)
+        return prompts
 
     def encode(self, prompt: Any) -> dict[str, torch.Tensor]:
+        if isinstance(prompt, _Images):
+            return self.model.encode_images(prompt.pictures, self.placement.device)
         return self.model.encode(prompt, self.placement.device)

@@ -11,6 +11,8 @@ __all__ = ["FlowModel", "Inputs", "Prompt", "Scales", "for_checkpoint", "for_pip
 # By the `_class_name` of a checkpoint's model_index.json.
 FAMILIES = {
     "QwenImagePipeline": "qwen_image:QwenImage",
+    "QwenImageEditPipeline": "qwen_image_edit:QwenImageEdit",
+    "QwenImageEditPlusPipeline": "qwen_image_edit:QwenImageEditPlus",
     "StableDiffusion3Pipeline": "sd3:StableDiffusion3",
     "FluxPipeline": "flux:Flux",
     "Flux2KleinPipeline": "flux2_klein:Flux2Klein",

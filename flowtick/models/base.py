@@ -117,6 +117,14 @@ class FlowModel(ABC):
     def load_part(self, name: str, placement: Placement) -> Any:
         return parts.load(self.checkpoint, name, placement)
 
+    def read_images(self, request: pb.Request, warnings: list[str]) -> Sequence[Any]:
+        """The input images, for `Prompt.images` and `encode_images`. Equal ones, pickled, are encoded once."""
+        return ()
+
+    def encode_images(self, pictures: Sequence[Any], device: torch.device) -> dict[str, Tensor]:
+        """Tensors that both prompts share, each [1, ...]. Everywhere else, "image_" precedes each name."""
+        return {}
+
     @abstractmethod
     def tokenize(self, prompt: Prompt) -> Any:
         """All that `encode` needs, as a picklable value: equal ones are encoded once. Runs no model."""

@@ -18,13 +18,15 @@ class Prompt:
     ids: list[int] | None
     request: pb.Request
     warnings: list[str]
+    # What the family's `read_images` made of the request's.
+    images: Sequence[Any] = ()
 
     @classmethod
-    def of(cls, request: pb.Request, prefix: str, warnings: list[str]) -> "Prompt | None":
+    def of(cls, request: pb.Request, prefix: str, warnings: list[str], images: Sequence[Any] = ()) -> "Prompt | None":
         """The prompt, or with the prefix "negative_" its opposite. None if it was not given as text or IDs."""
         present = given(request)
         if f"{prefix}prompt" in present:
-            return cls(f"{prefix}prompt", getattr(request, f"{prefix}prompt"), None, request, warnings)
+            return cls(f"{prefix}prompt", getattr(request, f"{prefix}prompt"), None, request, warnings, images)
         for field in (f"{prefix}prompt_ids", f"{prefix}prompt_token_ids"):
             if field in present:
                 ids = list(getattr(request, field))
@@ -32,7 +34,7 @@ class Prompt:
                     ids = [token for token, keep in zip(ids, mask, strict=True) if keep]
                 if not ids:
                     raise invalid(field, "has no unmasked tokens; give one or more, or send text")
-                return cls(field, None, ids, request, warnings)
+                return cls(field, None, ids, request, warnings, images)
         return None
 
     @property

@@ -108,6 +108,7 @@ class Capabilities(google.protobuf.message.Message):
     CHANNELS_FIRST_FIELD_NUMBER: builtins.int
     MAX_SIDE_FIELD_NUMBER: builtins.int
     IDLE_UP_TO_FIELD_NUMBER: builtins.int
+    INPUT_IMAGES_FIELD_NUMBER: builtins.int
     pipeline: builtins.str
     model: builtins.str
     """The checkpoint's name."""
@@ -174,6 +175,10 @@ class Capabilities(google.protobuf.message.Message):
     def idle_up_to(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """Fields that do nothing here, but that model cards set. Up to this value, each earns a warning and no refusal."""
 
+    @property
+    def input_images(self) -> global___InputImages:
+        """How it takes `image`. Unset, the pipeline checks that itself."""
+
     def __init__(
         self,
         *,
@@ -202,12 +207,48 @@ class Capabilities(google.protobuf.message.Message):
         channels_first: builtins.bool = ...,
         max_side: builtins.int = ...,
         idle_up_to: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        input_images: global___InputImages | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "defaults", b"defaults", "guidance", b"guidance", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "channels_first", b"channels_first", "conditioning", b"conditioning", "defaults", b"defaults", "description", b"description", "dtype", b"dtype", "embedding_width", b"embedding_width", "fingerprint", b"fingerprint", "guidance", b"guidance", "idle_up_to", b"idle_up_to", "latent_channels", b"latent_channels", "latent_stride", b"latent_stride", "limits", b"limits", "max_sequence_length", b"max_sequence_length", "max_side", b"max_side", "methods", b"methods", "modalities", b"modalities", "model", b"model", "parameters", b"parameters", "pipeline", b"pipeline", "remedies", b"remedies", "size_multiple", b"size_multiple", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids", "thinker_fingerprint", b"thinker_fingerprint", "uncounted_rows", b"uncounted_rows", "uses_encoder", b"uses_encoder"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "defaults", b"defaults", "guidance", b"guidance", "input_images", b"input_images", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "channels_first", b"channels_first", "conditioning", b"conditioning", "defaults", b"defaults", "description", b"description", "dtype", b"dtype", "embedding_width", b"embedding_width", "fingerprint", b"fingerprint", "guidance", b"guidance", "idle_up_to", b"idle_up_to", "input_images", b"input_images", "latent_channels", b"latent_channels", "latent_stride", b"latent_stride", "limits", b"limits", "max_sequence_length", b"max_sequence_length", "max_side", b"max_side", "methods", b"methods", "modalities", b"modalities", "model", b"model", "parameters", b"parameters", "pipeline", b"pipeline", "remedies", b"remedies", "size_multiple", b"size_multiple", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids", "thinker_fingerprint", b"thinker_fingerprint", "uncounted_rows", b"uncounted_rows", "uses_encoder", b"uses_encoder"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids"]) -> typing.Literal["supports_pre_tokenized_prompt_ids"] | None: ...
 
 global___Capabilities = Capabilities
+
+@typing.final
+class InputImages(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FEWEST_FIELD_NUMBER: builtins.int
+    MOST_FIELD_NUMBER: builtins.int
+    PIXELS_FIELD_NUMBER: builtins.int
+    SIZE_MULTIPLE_FIELD_NUMBER: builtins.int
+    MAX_ASPECT_FIELD_NUMBER: builtins.int
+    NEEDS_TOKENS_FIELD_NUMBER: builtins.int
+    fewest: builtins.int
+    """How many a request gives."""
+    most: builtins.int
+    pixels: builtins.int
+    """Each is scaled to about this area, at its own aspect ratio. The last one's size is then the default output size."""
+    size_multiple: builtins.int
+    """The sides that it is scaled to are multiples of this."""
+    max_aspect: builtins.int
+    """The largest ratio of an image's long side to its short one."""
+    needs_tokens: builtins.bool
+    """Whether a prompt that comes with images must be text or token IDs, and not embeddings."""
+    def __init__(
+        self,
+        *,
+        fewest: builtins.int = ...,
+        most: builtins.int = ...,
+        pixels: builtins.int = ...,
+        size_multiple: builtins.int = ...,
+        max_aspect: builtins.int = ...,
+        needs_tokens: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fewest", b"fewest", "max_aspect", b"max_aspect", "most", b"most", "needs_tokens", b"needs_tokens", "pixels", b"pixels", "size_multiple", b"size_multiple"]) -> None: ...
+
+global___InputImages = InputImages
 
 @typing.final
 class Guidance(google.protobuf.message.Message):

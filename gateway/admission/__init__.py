@@ -6,7 +6,7 @@ from flowtick import v1 as pb
 from flowtick.errors import invalid
 from flowtick.options import Limits
 from flowtick.parameters import EMBEDDINGS, WRITING, Role, given, with_role, without
-from gateway.admission import fields, guidance, prompts, sampling
+from gateway.admission import fields, guidance, images, prompts, sampling
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,9 @@ def _admit(method: str, asked: pb.Request, capabilities: pb.Capabilities, limits
     job = pb.Job(method=method, request=without(asked, *EMBEDDINGS))
     request = job.request
     sampling.infer_counts(request, limits)
+    images.check(asked, capabilities, limits)
+    if method != "encode":
+        images.fill_size(request, capabilities.input_images)
     fields.fill_defaults(method, request, capabilities)
     fields.check_ranges(request, capabilities, limits)  # a default, or a count that was inferred, may pass a limit too
     prompts.check(asked, job, capabilities, limits)

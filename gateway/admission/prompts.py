@@ -1,17 +1,14 @@
-"""The prompts in each of their forms, and input images. What needs a tokenizer is the encoder's to check."""
+"""The prompts in each of their forms. What needs a tokenizer is the encoder's to check."""
 
-import io
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
 
 from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.errors import invalid
 from flowtick.options import Limits
-from flowtick.parameters import IMAGE_FORMATS, NEGATIVE, given
+from flowtick.parameters import NEGATIVE, given
 
 _MAX_SALT_BYTES = 1024
 
@@ -47,7 +44,6 @@ def check(asked: pb.Request, job: pb.Job, capabilities: pb.Capabilities, limits:
             _check_tokens_or_text(form, getattr(asked, f"{side}_mask"), asked, limits)
     if len(asked.cache_salt.encode()) > _MAX_SALT_BYTES:
         raise invalid("cache_salt", f"is over {_MAX_SALT_BYTES} bytes; give a shorter one, such as its hash")
-    _check_images(asked, limits)
 
 
 def _check_t5_ids(prefix: str, form: str, asked: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
@@ -112,22 +108,3 @@ def _embeddings(name: str, asked: pb.Request, capabilities: pb.Capabilities, lon
         remedy = "embeddings are never cut: shorten them, or raise max_sequence_length"
         raise invalid(name, f"has {embeds.shape[1]} rows, over max_sequence_length={longest}; {remedy}")
     return embeds
-
-
-def _check_images(asked: pb.Request, limits: Limits) -> None:
-    """Only the headers are read."""
-    pixels = 0.0
-    for index, file in enumerate(asked.image):
-        try:
-            with (
-                warnings.catch_warnings(action="ignore"),
-                Image.open(io.BytesIO(file), formats=IMAGE_FORMATS) as image,
-            ):
-                pixels += image.width * image.height
-        except Image.DecompressionBombError:
-            pixels = np.inf
-        except (OSError, ValueError, SyntaxError):
-            raise invalid("image", f"number {index} cannot be read; give a PNG, JPEG or WebP file") from None
-        if pixels > limits.max_image_pixels:
-            remedy = "scale them down, or raise --max-image-pixels"
-            raise invalid("image", f"the input images hold over {limits.max_image_pixels} pixels; {remedy}")

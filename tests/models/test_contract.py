@@ -10,9 +10,9 @@ from peft import get_peft_model_state_dict
 
 import flowtick
 from flowtick import training
-from flowtick.parameters import NEGATIVE, TABLE, Role
+from flowtick.parameters import NEGATIVE, TABLE, Role, conditioning_names
 from tests.support.checks import assert_same_bits, grey_levels_apart, refused
-from tests.support.families import FAMILIES, Served
+from tests.support.families import FAMILIES, Served, picture
 from tools import reference, stock_rollout
 
 LONGER = "a large yellow triangle near the top edge"
@@ -152,6 +152,7 @@ def test_the_last_preview_is_the_picture(served):
 def test_what_a_family_does_not_advertise_is_refused_by_name(any_served):
     values = {"guidance_scale": 9.0, "true_cfg_scale": 2.0, "cfg_normalize": True, "img_cfg_scale": 2.0, "think": True}
     values |= {"t5_prompt_ids": [1], "pooled_prompt_embeds": np.ones(3), "negative_prompt": "a"}
+    values |= {"image": picture(8, 8)}
     served = any_served.local.capabilities
     for name in values.keys() - {*served.parameters, *served.idle_up_to}:
         with refused(name):
@@ -205,13 +206,21 @@ def test_every_advertised_field_changes_the_result(any_served):
         "lora_scale": (0.5, {"adapter": "a"}),
         "preview_every": (1, {}),
     }
+    pictures = base.get("image", [])
+    pictures = pictures if isinstance(pictures, list) else [pictures]
+    if "image" in served.parameters:
+        changes["image"] = ([picture(50, 26, seed=1), *pictures[1:]], {})
+    if pictures:
+        changes["max_sequence_length"] = (made.prompt_embeds.shape[1] - 2, {})
     changes |= any_served.family.changes
     for prefix in ("", NEGATIVE):
-        ids, text = list(range(10, 90)), f"{prefix}prompt"
+        # 5 is the place of an image.
+        ids, text = [*range(10, 79), *[5, 9] * len(pictures), *range(79, 90)], f"{prefix}prompt"
+        others = [token if token == 5 else 100 - token for token in ids]
         as_ids = {text: None, f"{text}_ids": ids} | (
             {f"{prefix}t5_prompt_ids": ids} if "t5_prompt_ids" in served.parameters else {}
         )
-        as_ids |= {"max_sequence_length": 100}
+        as_ids |= {"max_sequence_length": 200}
         as_embeds = {text: None} | {
             name: array
             for name, array in made.tensors.items()
@@ -222,19 +231,18 @@ def test_every_advertised_field_changes_the_result(any_served):
             changes[f"{text}_embeds_mask"] = (np.arange(mask.size) < 1, as_embeds)
         changes |= {
             text: ("a green square", {}),
-            f"{text}_ids": (ids[::-1], as_ids),
-            f"{prefix}t5_prompt_ids": (ids[::-1], as_ids),
-            f"{text}_mask": ([1] * 70 + [0] * 10, as_ids),
-            f"{text}_token_ids": (ids[::-1], as_ids | {f"{text}_ids": None, f"{text}_token_ids": ids}),
+            f"{text}_ids": (others, as_ids),
+            f"{prefix}t5_prompt_ids": (others, as_ids),
+            f"{text}_mask": ([1] * (len(ids) - 10) + [0] * 10, as_ids),
+            f"{text}_token_ids": (others, as_ids | {f"{text}_ids": None, f"{text}_token_ids": ids}),
         }
 
     def outcome(keywords):
         started = local.start("rollout", **keywords)
         (result,) = local.finish([started])
         # What merely echoes the prompt is no effect.
-        return {name: array.tobytes() for name, array in result.tensors.items() if "prompt" not in name}, len(
-            started.previews
-        )
+        drawn = result.tensors.keys() - set(conditioning_names(served))
+        return {name: result.tensors[name].tobytes() for name in drawn}, len(started.previews)
 
     plain = outcome(base)
     for name in served.parameters:

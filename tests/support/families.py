@@ -1,12 +1,18 @@
 """A tiny checkpoint of each family, and the keywords that suit it. The contract suite runs over all of them."""
 
+import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from unittest import mock
 
 import diffusers
+import numpy as np
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
+from PIL import Image
 
 from tests.support.local import Local
 from tools import random_families as made
@@ -36,11 +42,26 @@ SMALL = {"height": 16, "width": 24, "max_sequence_length": 24}
 TRUE_CFG = {"true_cfg_scale": 3.0, "negative_prompt": "blue and blurry"}
 CFG = {"guidance_scale": 3.0, "negative_prompt": "blue and blurry"}
 NO_CFG = {"guidance_scale": 1.0}
+
+
+def picture(width, height, seed=0, mode="RGB"):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, len(mode)), np.uint8))
+
+
+EDIT = {"height": 32, "width": 48, "image": [picture(50, 26), picture(40, 43)]}
 FAMILIES = {
     "qwen_image": Family(
         lambda folder: random_model.write(folder, layers=2, heads=2, head_dim=10, vae_dim=4),
         SMALL | {"height": 32, "width": 48},
         TRUE_CFG,
+    ),
+    "qwen_image_edit 2511": Family(_of(made.qwen_image_edit), EDIT, TRUE_CFG),
+    "qwen_image_edit 2509": Family(_of(made.qwen_image_edit, zero_cond_t=False), EDIT, TRUE_CFG, variant=True),
+    "qwen_image_edit": Family(
+        _of(made.qwen_image_edit, plus=False, zero_cond_t=False),
+        EDIT | {"image": picture(50, 26)},
+        TRUE_CFG,
+        variant=True,
     ),
     "sd3.5": Family(_of(made.sd3), SMALL, CFG, NO_CFG),
     "sd3 without T5": Family(
@@ -81,7 +102,27 @@ class Served:
 
 
 def load_stock(folder):
-    absent = dict.fromkeys(() if (folder / "tokenizer_3").exists() else ("text_encoder_3", "tokenizer_3"))
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **absent)
+    given = dict.fromkeys(() if (folder / "tokenizer_3").exists() else ("text_encoder_3", "tokenizer_3"))
+    index = json.loads((folder / "model_index.json").read_text())
+    kind = getattr(diffusers, index["_class_name"])
+    if "processor" in index:
+        given["processor"] = made.processor(getattr(transformers, index["processor"][1]), folder / "processor")
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **given)
     pipeline.set_progress_bar_config(disable=True)
+    if "processor" in index and (folder / "flowtick.json").exists():
+        pipeline.__class__ = _scaled_down(kind)
     return pipeline
+
+
+def _scaled_down(kind):
+    """The stock pipeline, with the areas that it has written into its code shrunk as the tiny checkpoint's are."""
+    module = sys.modules[kind.__module__]
+    original = module.calculate_dimensions
+
+    class ScaledDown(kind):
+        def __call__(self, **keywords):
+            share = (made.SIDE / 1024) ** 2
+            with mock.patch.object(module, "calculate_dimensions", lambda area, ratio: original(area * share, ratio)):
+                return super().__call__(**keywords)
+
+    return ScaledDown

@@ -44,8 +44,8 @@ class Modulation:
         self._alive.clear()
 
     def held_bytes(self, steps: int) -> int:
-        """The most that the `Vectors` of a request of so many steps hold."""
-        return min(steps, _AHEAD + 1) * self._vector_bytes
+        """The most that the `Vectors` of a request of so many steps hold, with one for its input images."""
+        return (min(steps, _AHEAD + 1) + bool(self._layers.config.get("zero_cond_t"))) * self._vector_bytes
 
     def relevant(self, lora: Lora | None) -> Lora | None:
         """The LoRA, if it changes these vectors."""

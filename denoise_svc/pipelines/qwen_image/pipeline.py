@@ -34,6 +34,9 @@ class Context(NamedTuple):
     prompts: list[Prompt]
     vectors: Vectors
     lora: Lora | None
+    # As in `Input`.
+    images: Tensor | None = None
+    images_modulation: Tensor | None = None
 
     @property
     def tokens(self) -> int:
@@ -59,10 +62,17 @@ class PackedNetwork(Network[Context]):
     def context(self, job: Job, schedule: Schedule) -> Context:
         lora, grid = Lora.of(job), self._grid(job.request.height, job.request.width)
         branches = parameters.branches(job.conditioning)
-        prompts = [self.transformer.prompt(branch["prompt_embeds"][0], grid, lora) for branch in branches]
+        editing = "image_latents" in job.conditioning
+        grids = [(rows, columns) for rows, columns in job.conditioning["image_grids"][0].tolist()] if editing else []
+        prompts = [self.transformer.prompt(branch["prompt_embeds"][0], grid, lora, grids) for branch in branches]
         # Rounded to the model's dtype, as a trainer's are.
         times = (schedule.timesteps / 1000).to(self.placement.dtype).tolist()
-        return Context(prompts, Vectors(self.modulation, times, lora), lora)
+        vectors = Vectors(self.modulation, times, lora)
+        if not editing:
+            return Context(prompts, vectors, lora)
+        images = self.placement.upload(job.conditioning["image_latents"][0].to(self.placement.dtype))
+        clean = Vectors(self.modulation, [0.0], lora).at(0) if self.layers.config.get("zero_cond_t") else None
+        return Context(prompts, vectors, lora, images, clean)
 
     def velocities(self, calls: Sequence[Call[Context]]) -> list[Sequence[Tensor]]:
         found: dict[int, list[Tensor]] = {}
@@ -70,7 +80,8 @@ class PackedNetwork(Network[Context]):
             inputs = []
             for index in together:
                 latents, _, step, context = calls[index]
-                inputs += [Input(latents, prompt, context.vectors.at(step)) for prompt in context.prompts]
+                shared = (context.vectors.at(step), context.images, context.images_modulation)
+                inputs += [Input(latents, prompt, *shared) for prompt in context.prompts]
             velocities = iter(self.transformer.velocity(inputs, calls[together[0]].context.lora))
             for index in together:
                 found[index] = [next(velocities) for _ in calls[index].context.prompts]

@@ -1,14 +1,13 @@
 """Input images, decoded and brought to a size that the model reads."""
 
-import io
 import math
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from flowtick.errors import invalid
-from flowtick.parameters import IMAGE_FORMATS
+from flowtick.images import decode, opaque
 
 _LEAST_PIXELS, _MOST_PIXELS, _PIXELS_IN_ALL = 512**2, 2048**2, 4096**2
 _MOST_IMAGES = _PIXELS_IN_ALL // _LEAST_PIXELS
@@ -21,7 +20,7 @@ def read_images(files: Sequence[bytes], multiple: int, warnings: list[str]) -> t
         raise invalid("image", f"{len(files)} images are too many; give at most {_MOST_IMAGES}")
     arrays = []
     for index, file in enumerate(files):
-        image = _decode(file, f"image {index}", warnings)
+        image = opaque(decode(file, f"image {index}"), f"image {index}", warnings)
         shown = f"{image.width}×{image.height}"
         if max(image.size) > _MOST_ASPECT * min(image.size):
             raise invalid("image", f"image {index} is {shown}; crop it to an aspect ratio of at most {_MOST_ASPECT}")
@@ -42,17 +41,3 @@ def fit(size: tuple[int, int], multiple: int, most_pixels: int) -> tuple[int, ..
         grow = math.sqrt(_LEAST_PIXELS / math.prod(size))
         return tuple(math.ceil(side * grow / multiple) * multiple for side in size)
     return nearest
-
-
-def _decode(file: bytes, name: str, warnings: list[str]) -> Image.Image:
-    try:
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(file), formats=IMAGE_FORMATS))
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = image.convert("RGBA")
-    except (OSError, SyntaxError, ValueError) as error:
-        raise invalid("image", f"{name} cannot be decoded ({error}); give a whole PNG, JPEG or WebP file") from None
-    if image.getchannel("A").getextrema() != (255, 255):
-        warnings.append(f"{name} has transparent pixels, and was laid on white")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    return image.convert("RGB")

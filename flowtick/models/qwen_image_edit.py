@@ -1,0 +1,124 @@
+"""Qwen-Image-Edit, and its 2509 and 2511 releases, which take several images.
+
+An input image is read twice: by the text encoder's vision tower, among the prompt's tokens, and by the VAE, whose
+latents follow the sample's through the transformer.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from flowtick import images
+from flowtick import v1 as pb
+from flowtick.device import Placement
+from flowtick.models.base import FlowModel, Inputs, pack
+from flowtick.models.prompt import Prompt
+from flowtick.models.qwen_image import QwenImage
+from flowtick.models.qwen_vl import PICTURE, Processor, Tokens
+
+# The models were trained with this template, and on what follows its first 64 tokens.
+TEMPLATE = (
+    "<|im_start|>system\nDescribe the key features of the input image (color, shape, size, texture, objects, "
+    "background), then explain how the user's text instruction should alter or modify the image. Generate a new image "
+    "that meets the user's requirements while maintaining consistency with the original input where appropriate."
+    "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
+PREFIX_TOKENS = 64
+
+
+class QwenImageEdit(QwenImage):
+    pipeline = "QwenImageEditPipeline"
+    served_by = "qwen_image"
+    encoder_parts = ("processor", "text_encoder", "vae")
+    most_images = 1
+    # What stands before each image in the prompt, and the share of its area at which the vision tower sees it.
+    label = ""
+    vision_share = 1.0
+
+    def describe(self) -> pb.Capabilities:
+        served = super().describe()
+        served.parameters.append("image")
+        area = served.defaults.height * served.defaults.width
+        served.input_images.MergeFrom(
+            pb.InputImages(fewest=1, most=self.most_images, pixels=area, size_multiple=32, max_aspect=100)
+        )
+        served.conditioning.update(image_latents=served.latent_channels, image_grids=2)
+        served.defaults.ClearField("height")
+        served.defaults.ClearField("width")
+        served.defaults.max_sequence_length = served.max_sequence_length  # the stock pipelines cut nothing
+        return served
+
+    def example_prompt(self, described: pb.Capabilities) -> dict[str, Tensor]:
+        image = {"image_latents": torch.ones(1, 6, described.latent_channels), "image_grids": torch.tensor([[[2, 3]]])}
+        return super().example_prompt(described) | image
+
+    def count_parameters(self, name: str) -> int:
+        return 0 if name == "processor" else FlowModel.count_parameters(self, name)
+
+    def load_part(self, name: str, placement: Placement) -> Any:
+        if name == "processor":
+            return Processor(self.checkpoint.path / name)
+        part = FlowModel.load_part(self, name, placement)
+        return part.model if name == "text_encoder" else part  # without the head
+
+    def read_images(self, request: pb.Request, warnings: list[str]) -> list[Image.Image]:
+        named = {f"image {index}": file for index, file in enumerate(request.image)}
+        return [images.opaque(images.decode(file, name), name, warnings) for name, file in named.items()]
+
+    def tokenize(self, prompt: Prompt) -> Tokens:  # type: ignore[override]
+        rule = self.describe().input_images
+        rule.pixels = round(rule.pixels * self.vision_share)
+        # verl-omni's token IDs make room for an image at its own size.
+        views = [(image, images.scale(image, rule)) for image in prompt.images]
+        pictures = "".join(self.label.format(index + 1) + PICTURE for index in range(len(views)))
+        vocabulary = self.parts["text_encoder"].config.text_config.vocab_size
+        template = TEMPLATE.format(pictures + "{}")
+        return self.parts["processor"].tokenize(prompt, template, PREFIX_TOKENS, vocabulary, views)
+
+    def encode(self, tokens: Tokens, device: torch.device) -> dict[str, Tensor]:  # type: ignore[override]
+        # As in the stock pipelines, there are no `mm_token_type_ids`: an image's tokens are numbered as words are.
+        output = self.parts["text_encoder"](**self.parts["processor"].inputs(tokens, device), use_cache=False)
+        return {"prompt_embeds": output.last_hidden_state[:, PREFIX_TOKENS:]}
+
+    def encode_images(self, pictures: Sequence[Image.Image], device: torch.device) -> dict[str, Tensor]:
+        """`latents` [1, T, C], one image after another, and `grids` [1, images, (rows, columns)]."""
+        rule = self.describe().input_images
+        latents = [encode_frame(self.parts["vae"], images.scale(picture, rule), device) for picture in pictures]
+        return {
+            "latents": torch.cat([pack(one) for one in latents])[None],
+            "grids": torch.tensor([[one.shape[1:] for one in latents]]) // 2,
+        }
+
+    @classmethod
+    def velocity(cls, transformer: Any, inputs: Inputs) -> Tensor:
+        grids = [inputs.grid(), *inputs.prompt["image_grids"][0].tolist()]
+        return transformer(
+            hidden_states=torch.cat([inputs.latents, inputs.prompt["image_latents"]], 1),
+            timestep=inputs.sigmas,
+            encoder_hidden_states=inputs.prompt["prompt_embeds"],
+            encoder_hidden_states_mask=inputs.mask,
+            img_shapes=[[(1, *grid) for grid in grids]] * len(inputs.latents),
+            return_dict=False,
+        )[0][:, : inputs.latents.shape[1]]
+
+
+class QwenImageEditPlus(QwenImageEdit):
+    """2511 differs from 2509 in its transformer's `zero_cond_t`."""
+
+    pipeline = "QwenImageEditPlusPipeline"
+    served_by = "qwen_image"
+    most_images = 8
+    label = "Picture {}: "
+    vision_share = (384 / 1024) ** 2
+
+
+def encode_frame(vae: Any, picture: Image.Image, device: torch.device) -> Tensor:
+    """A picture's normalised latents, [C, H, W], from one of Qwen-Image's VAEs."""
+    pixels = torch.tensor(np.asarray(picture)).permute(2, 0, 1) / 255 * 2 - 1
+    latents = vae.encode(pixels[None, :, None].to(device, vae.dtype)).latent_dist.mode()[0, :, 0]
+    mean, std = (latents.new_tensor(vae.config[name]).view(-1, 1, 1) for name in ("latents_mean", "latents_std"))
+    return ((latents - mean) / std).contiguous()

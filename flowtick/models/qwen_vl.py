@@ -1,0 +1,95 @@
+"""A prompt with pictures in it, as Qwen's vision-language models read one."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from flowtick.errors import invalid
+from flowtick.models.prompt import Prompt
+
+_PLACEHOLDER = "<|image_pad|>"
+PICTURE = f"<|vision_start|>{_PLACEHOLDER}<|vision_end|>"
+
+
+class Tokens(NamedTuple):
+    ids: tuple[int, ...]
+    # What the vision tower sees, each [H, W, 3] uint8.
+    pictures: tuple[np.ndarray, ...]
+
+
+class Processor:
+    """The tokenizer and the image processor of a checkpoint's `processor`, whose video half needs torchvision."""
+
+    def __init__(self, folder: Path) -> None:
+        from transformers import Qwen2Tokenizer, Qwen2VLImageProcessorPil
+
+        self.tokenizer = Qwen2Tokenizer.from_pretrained(folder)
+        self.images = Qwen2VLImageProcessorPil.from_pretrained(folder)
+        self.placeholder = self.tokenizer.convert_tokens_to_ids(_PLACEHOLDER)
+
+    def tokenize(
+        self, prompt: Prompt, template: str, prefix: int, vocabulary: int, views: Sequence[Sequence[Image.Image]]
+    ) -> Tokens:
+        """`prefix` counts the template's tokens whose rows are dropped. `views` holds, for each input image, the
+        sizes at which it may be seen.
+
+        A lone placeholder is repeated for the last of those. A longer run picks the first that it fits.
+        """
+        if prompt.text is None:
+            given = prompt.checked_ids(vocabulary)
+        else:
+            given = self.tokenizer.encode(template.format(prompt.text), verbose=False)
+        runs = [list(run) for _, run in itertools.groupby(given, lambda token: token == self.placeholder)]
+        places = [run for run in runs if run[0] == self.placeholder]
+        if len(places) != len(views) or (prompt.text is not None and _PLACEHOLDER in prompt.text):
+            remedy = "give one for each" if prompt.text is None else "take it out: the template adds them"
+            problem = f"has {len(places)} run(s) of {_PLACEHOLDER} for {len(views)} image(s)"
+            raise invalid(prompt.field, f"{problem}; {remedy}")
+        pictures = [self._pick(prompt, len(run), sizes) for run, sizes in zip(places, views, strict=True)]
+        for run, picture in zip(places, pictures, strict=True):
+            run[:] = [self.placeholder] * self._count(picture)
+        ids = self._cut(prompt, [token for run in runs for token in run], prefix)
+        return Tokens(ids, tuple(np.asarray(picture) for picture in pictures))
+
+    def inputs(self, tokens: Tokens, device: torch.device) -> dict[str, Tensor]:
+        """The model's keywords."""
+        named = {"input_ids": torch.tensor([tokens.ids])}
+        if tokens.pictures:
+            named.update(self.images([Image.fromarray(pixels) for pixels in tokens.pictures], return_tensors="pt"))
+        return {name: tensor.to(device) for name, tensor in named.items()}
+
+    def _count(self, picture: Image.Image) -> int:
+        patches = self.images.get_number_of_image_patches(picture.height, picture.width, {})
+        return patches // self.images.merge_size**2
+
+    def _pick(self, prompt: Prompt, placeholders: int, sizes: Sequence[Image.Image]) -> Image.Image:
+        if placeholders == 1:
+            return sizes[-1]
+        for picture in sizes:
+            if self._count(picture) == placeholders:
+                return picture
+        counts = " or ".join(str(count) for count in sorted({1, *map(self._count, sizes)}))
+        raise invalid(prompt.field, f"has a run of {placeholders} {_PLACEHOLDER}; for its image, give {counts}")
+
+    def _cut(self, prompt: Prompt, ids: list[int], prefix: int) -> tuple[int, ...]:
+        length, most = len(ids) - prefix, prompt.max_length
+        remedy = "apply the model's chat template before tokenising, or send text"
+        if length < 1:
+            raise invalid(
+                prompt.field, f"{len(ids)} unmasked tokens leave none after the template's {prefix}; {remedy}"
+            )
+        if self.placeholder in ids[:prefix]:
+            raise invalid(prompt.field, f"has an image within the template's first {prefix} tokens; {remedy}")
+        if self.placeholder in ids[prefix + most :]:
+            problem = f"{most} would cut {prompt.field} within an input image"
+            raise invalid("max_sequence_length", f"{problem}; the whole takes {length}")
+        if length > most:
+            prompt.warnings.append(f"{prompt.field} was cut from {length} tokens to max_sequence_length={most}")
+        # The model is causal: what is cut cannot change what is kept.
+        return tuple(ids[: prefix + most])

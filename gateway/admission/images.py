@@ -1,0 +1,65 @@
+"""Input images: how many, how large, and the size that they give to the output."""
+
+import io
+import warnings
+
+from PIL import Image
+
+from flowtick import images
+from flowtick import v1 as pb
+from flowtick.errors import invalid
+from flowtick.options import Limits
+from flowtick.parameters import EMBEDDINGS, IMAGE_FORMATS, given
+
+
+def check(asked: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
+    """Only the headers are read."""
+    rule = capabilities.input_images
+    if capabilities.HasField("input_images"):
+        _check_company(asked, rule)
+    pixels = 0
+    too_many = invalid(
+        "image",
+        f"the input images hold over {limits.max_image_pixels} pixels; scale them down, or raise --max-image-pixels",
+    )
+    for index, file in enumerate(asked.image):
+        try:
+            with (
+                warnings.catch_warnings(action="ignore"),
+                Image.open(io.BytesIO(file), formats=IMAGE_FORMATS) as image,
+            ):
+                width, height = image.size
+        except Image.DecompressionBombError:
+            raise too_many from None
+        except (OSError, ValueError, SyntaxError):
+            raise invalid("image", f"number {index} cannot be read; give a PNG, JPEG or WebP file") from None
+        pixels += width * height
+        if pixels > limits.max_image_pixels:
+            raise too_many
+        if rule.max_aspect and max(width, height) > rule.max_aspect * min(width, height):
+            remedy = f"crop it to an aspect ratio of at most {rule.max_aspect}"
+            raise invalid("image", f"number {index} is {width}×{height}; {remedy}")
+
+
+def fill_size(request: pb.Request, rule: pb.InputImages) -> None:
+    """A side that is unset is that of the last image, as the model reads it."""
+    if not (request.image and rule.pixels) or (request.HasField("height") and request.HasField("width")):
+        return
+    # Decoded, since a PNG may say after its pixels which way is up.
+    last = images.decode(request.image[-1], f"image {len(request.image) - 1}")
+    width, height = images.scaled_size(last.size, rule)
+    if not request.HasField("width"):
+        request.width = width
+    if not request.HasField("height"):
+        request.height = height
+
+
+def _check_company(asked: pb.Request, rule: pb.InputImages) -> None:
+    count = len(asked.image)
+    if count < rule.fewest:
+        raise invalid("image", f"is missing; this model edits pictures, so give it at least {rule.fewest}")
+    if count > rule.most:
+        raise invalid("image", f"{count} images are too many for this model; give at most {rule.most}")
+    embedded = [name for name in given(asked) if name in EMBEDDINGS]
+    if count and embedded and rule.needs_tokens:
+        raise invalid(embedded[0], "does not say where the input images stand in the prompt; give text or token IDs")
