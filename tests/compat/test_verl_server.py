@@ -63,7 +63,7 @@ def test_an_output_is_the_rollout_without_its_batch_axis(run, generate, client):
     output, expected = run(scenario), client.rollout("a red circle", negative_prompt=" ", **OURS)
     np.testing.assert_array_equal(output.diffusion_output.numpy(), expected.pixels[0].transpose(2, 0, 1), strict=True)
     np.testing.assert_array_equal(output.log_probs, expected.all_log_probs[0])
-    for name in expected.tensors.keys() - {"pixels", "all_log_probs"}:
+    for name in expected.tensors.keys() - {"pixels", "all_log_probs", "nodes"}:
         np.testing.assert_array_equal(output.extra_fields[name], expected.tensors[name][0])
     assert (output.stop_reason, output.extra_fields["global_steps"]) == ("completed", 5)
 
@@ -91,7 +91,9 @@ def test_a_validation_run_has_no_noise_and_no_log_probs(run, generate, client):
         ({"sde_window_range": [0, 5]}, {}, "sde_window_range"),
         ({}, {"image_data": [np.zeros((2, 2, 3))]}, "image_data"),
         ({}, {"extra_prompt_ids": {"t5": [1]}}, "extra_prompt_ids"),
-        ({}, {"priority": 1}, "priority"),
+        ({}, {"priority": "high"}, "priority"),
+        ({"reference_guidance_scale": 4.5}, {}, "reference_guidance_scale"),
+        ({}, {"video_data": [1]}, "video_data"),
         ({}, {"prompt_ids": []}, "prompt"),
         ({}, {"prompt_ids": [0]}, "prompt_ids"),
         ({}, {"negative_prompt_ids": 0}, "negative_prompt_ids"),
@@ -199,3 +201,106 @@ def test_cancelling_a_call_cancels_its_request(run, generate, client):
         assert running.cancelled()
 
     run(scenario)
+
+
+def test_with_v0_3_abort_all_requests_is_at_once_and_holds_new_requests_until_resume_generation(run, generate):
+    async def scenario(server):
+        running = asyncio.create_task(generate(server, ENDLESS))
+        await until_active(server, 1)
+        assert (await server.abort_all_requests())["aborted_count"] == 1
+        held = asyncio.create_task(generate(server))
+        await server.sleep()  # which would refuse a request that was not held
+        await server.wake_up()
+        await server.set_global_steps(9)
+        assert not held.done()
+        await server.resume_generation()
+        return await running, await held
+
+    aborted, held = run(scenario, pauses=True)
+    assert (aborted.stop_reason, held.stop_reason, held.extra_fields["global_steps"]) == ("aborted", "completed", 9)
+
+
+@pytest.mark.parametrize(("sync_first", "steps"), [(True, 2), (False, 1)])
+def test_global_steps_are_those_of_the_weights_that_a_request_ran_on(run, generate, stock_demo, sync_first, steps):
+    async def scenario(server):
+        rollout = server.client.rollout
+
+        async def sync():
+            await server.update_weights({"transformer.proj_out.bias": stock_demo.transformer.proj_out.bias.detach()})
+            await server.set_global_steps(2)
+
+        async def overtaken(**request):
+            """By a sync: before it runs, as after a retry, or before its result is read."""
+            if sync_first:
+                await sync()
+            result = await rollout(**request)
+            if not sync_first:
+                await sync()
+            return result
+
+        await server.set_global_steps(1)
+        server.client.rollout = overtaken
+        return await generate(server)
+
+    assert run(scenario).extra_fields["global_steps"] == steps
+
+
+def test_priority_reaches_the_stack(run, generate):
+    async def scenario(server):
+        rollout, results = server.client.rollout, []
+
+        async def keep(**request):
+            results.append(await rollout(**request))
+            return results[0]
+
+        server.client.rollout = keep
+        await generate(server, priority=3)
+        return results[0]
+
+    assert run(scenario).parameters["priority"] == 3
+
+
+def test_an_unknown_key_is_taken_only_at_the_installed_configs_default(run, generate):
+    defaults = {"reference_guidance_scale": 4.5, "shifts": (1, 2)}
+    output = run(lambda server: generate(server, defaults | {"shifts": [1, 2]}), defaults=defaults)
+    assert torch.equal(output.diffusion_output, run(generate).diffusion_output)
+    with refused("reference_guidance_scale", "4.5"):
+        run(lambda server: generate(server, {"reference_guidance_scale": 2.0}), defaults=defaults)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "starts"),
+    [
+        # From verl-omni's own rollout adapter.
+        ({"sample_strategy": "random", "sde_window_seed": 42}, [0, 0, 3, 2, 0, 2]),
+        ({"sample_strategy": "progressive", "iters_per_group": 2}, [0, 0, 2, 2, 3, 3]),
+    ],
+)
+def test_mix_grpo_gives_each_step_of_the_trainer_one_window(run, generate, client, strategy, starts):
+    same = {"num_inference_steps": 6, "sde_window_range": [0, 5]} | strategy
+
+    async def scenario(server):
+        asked = [same | {"global_steps": step, "seed": step} for step in range(len(starts))]
+        return await asyncio.gather(*(generate(server, sampling) for sampling in asked))
+
+    sigmas = client.generate("a", height=32, width=64, num_inference_steps=6, output_type="latent").sigmas
+    for output, start in zip(run(scenario, algorithm="mix_grpo"), starts, strict=True):
+        np.testing.assert_array_equal(output.extra_fields["all_timesteps"], sigmas[start : start + 2] * 1000)
+    with refused("sde_window_size", "does not fit"):
+        run(lambda server: generate(server, same | {"sde_window_size": 6}), algorithm="mix_grpo")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("algorithm", "negative"), [("diffusion_nft", None), ("dpo", " ")])
+def test_diffusion_nft_and_dpo_get_the_stock_pipelines_finished_latents(run, generate, stock_demo, algorithm, negative):
+    scale = {"true_cfg_scale": 4.0 if negative else 1.0}
+    prompts = {} if negative else {"negative_prompt_ids": None}
+    output = run(lambda server: generate(server, scale | {"logprobs": False}, **prompts), algorithm=algorithm)
+    same = {"height": 32, "width": 64, "num_inference_steps": 4, "output_type": "latent", **scale}
+    expected = stock_demo("a red circle", negative, generator=torch.Generator().manual_seed(7), **same).images[0]
+    found = output.extra_fields
+    torch.testing.assert_close(found["latents_clean"], expected, atol=1e-4, rtol=0)
+    assert output.diffusion_output.shape == (3, 32, 64) and "all_latents" not in found
+    assert (found["negative_prompt_embeds"] is None) == (negative is None)
+    if algorithm == "diffusion_nft":
+        assert torch.equal(found["train_timesteps"], stock_demo.scheduler.timesteps)

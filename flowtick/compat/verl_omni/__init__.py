@@ -1,1 +1,1 @@
-"""A rollout backend for verl-omni. `plugin` registers it; `server` and `sampling` run without verl."""
+"""A rollout backend for verl-omni. `plugin` registers it; all but it and `replica` run without verl."""

@@ -1,17 +1,22 @@
 """A verl rollout replica: a Ray actor beside each of the trainer's workers, with a stack on that worker's GPU."""
 
 import asyncio
+from dataclasses import asdict
 from typing import Any
 
 import ray
 import torch
+import verl_omni
+from packaging.version import Version
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightReceiver
+from verl_omni.workers.config.diffusion.rollout import DiffusionPipelineConfig, DiffusionRolloutAlgoConfig
 from verl_omni.workers.rollout.replica import DiffusionOutput
 from verl_omni.workers.rollout.vllm_rollout.zmq_utils import make_update_zmq_handle
 
 from flowtick.client.aio import AsyncClient
+from flowtick.compat.verl_omni import sampling
 from flowtick.compat.verl_omni.server import RolloutServer
 from flowtick.errors import invalid, quote
 from flowtick.launcher.stack import serve
@@ -20,9 +25,11 @@ from flowtick.launcher.stack import serve
 class Actor(RolloutServer):
     output_class = DiffusionOutput
 
-    def __init__(self, flags: dict[str, Any], sleeps: bool, replica_rank: int) -> None:
+    def __init__(self, flags: dict[str, Any], sleeps: bool, replica_rank: int, algorithm: str = "flow_grpo") -> None:
         self._stack = serve(**flags)
-        super().__init__(AsyncClient(self._stack.address, flags.get("token")), sleeps)
+        defaults = asdict(DiffusionPipelineConfig()) | asdict(DiffusionRolloutAlgoConfig())
+        pauses = Version(verl_omni.__version__).release >= (0, 3)
+        super().__init__(AsyncClient(self._stack.address, flags.get("token")), sleeps, algorithm, defaults, pauses)
         # Where verl's ServerAdapter, in the worker, offers the weights.
         job = ray.get_runtime_context().get_job_id()
         self._socket = f"ipc:///tmp/rl-colocate-zmq-{job}-replica-{replica_rank}-rank-0.sock"
@@ -83,7 +90,7 @@ class Replica(RolloutReplica):
             max_concurrency=self.max_concurrency,
         )
         sleeps = config.free_cache_engine and self.rollout_mode != RolloutMode.STANDALONE
-        self._server_handle = server = actor.remote(flags, sleeps, self.replica_rank)
+        self._server_handle = server = actor.remote(flags, sleeps, self.replica_rank, model.algorithm)
         self.servers = [server]
         # verl uses this only as a key, which a loopback address alone would not make unique across nodes.
         self._server_address = f"{await server.address.remote()}/{self.replica_rank}"
@@ -98,8 +105,7 @@ def _check(config: Any, model: Any) -> None:
     for name in ("tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size"):
         if getattr(config, name) != 1:
             raise invalid(name, "is not supported: each GPU gets a replica of its own; set it to 1")
-    if (algorithm := getattr(model, "algorithm", None)) != "flow_grpo":
-        raise invalid("algorithm", f"{quote(algorithm)} needs rollouts of another kind; use flow_grpo")
+    sampling.check_algorithm(getattr(model, "algorithm", None))
     for name, on in (
         ("quantization", config.quantization),
         ("profiler", config.profiler and config.profiler.enable),

@@ -14,7 +14,7 @@ from flowtick.client.result import Result
 from flowtick.compat.vllm_omni import prompts as forms
 from flowtick.compat.vllm_omni import sampling
 from flowtick.errors import Error, invalid, quote
-from flowtick.parameters import EMBEDDINGS, ROLLOUT_ONLY, takes_token_ids
+from flowtick.parameters import ROLLOUT_ONLY, conditioning_names, takes_token_ids
 
 
 class Omni:
@@ -40,7 +40,8 @@ class Omni:
         results = self._run(requests)
         for warning in dict.fromkeys(warning for result in results for warning in result.warnings):
             warnings.warn(warning, stacklevel=2)
-        return [_output(index, *pair) for index, pair in enumerate(zip(sources, results, strict=True))]
+        names = conditioning_names(capabilities)
+        return [_output(index, *pair, names) for index, pair in enumerate(zip(sources, results, strict=True))]
 
     def _run(self, requests: list[dict[str, Any]]) -> list[Result]:
         results: dict[int, Result] = {}
@@ -83,12 +84,12 @@ def _adapter_name(lora: Any) -> str:
     return lora.lora_name
 
 
-def _output(index: int, prompt: Any, result: Result) -> OmniRequestOutput:
+def _output(index: int, prompt: Any, result: Result, conditioning: list[str]) -> OmniRequestOutput:
     tensors, asked = result.torch(), result.parameters
     # A rollout's trajectory is its window, as in verl-omni's pipelines.
     prefix = "all" if result.sde_steps else "trajectory"
     extras: dict[str, Any] = {}
-    if embeddings := {name: tensors[name] for name in EMBEDDINGS if name in tensors}:
+    if embeddings := {name: tensors[name] for name in conditioning if name in tensors}:
         extras["metadata"] = {"prompt_embeddings": embeddings}
     if result.text is not None:
         extras["text"] = result.text

@@ -79,7 +79,8 @@ def _rows(name: str, value: Any) -> Sequence[Any]:
     depth, inner = 0, value
     while isinstance(inner, list | tuple):
         depth, inner = depth + 1, inner[0] if inner else None
-    batched = depth + getattr(inner, "ndim", 0) > (2 if name.endswith("_embeds") else 1)
+    is_sequence = name.endswith("_embeds") and "pooled" not in name
+    batched = depth + getattr(inner, "ndim", 0) > (2 if is_sequence else 1)
     return list(value) if batched and len(value) else [value]
 
 
@@ -88,7 +89,7 @@ def _one_form(row: dict[str, Any], takes_ids: bool) -> dict[str, Any]:
     for side in ("prompt", "negative_prompt"):
         ids, handed_over = f"{side}_ids", f"{side}_token_ids"
         if f"{side}_embeds" in row and (takes_ids or ids not in row):
-            for name in (side, ids, handed_over, f"{side}_mask"):
+            for name in (side, ids, handed_over, f"{side}_mask", ids.replace("prompt", "t5_prompt")):
                 row.pop(name, None)
         elif ids in row or handed_over in row:
             row.pop(side, None)

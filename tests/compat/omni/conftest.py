@@ -32,9 +32,10 @@ def connect(process):
 
 @pytest.fixture(scope="module", autouse=True)
 def stacks():
-    """Both at once and first of all, so that they warm up while vllm-omni's pipeline is imported."""
-    with launched("demo") as demo, launched(ROOT / "tests/data/sensenova/model") as sensenova:
-        yield demo, sensenova
+    """All at once and first of all, so that they warm up while vllm-omni's pipeline is imported."""
+    models = ("demo", ROOT / "tests/data/sensenova/model", ROOT / "tests/data/flux_format_1/model")
+    with contextlib.ExitStack() as running:
+        yield [running.enter_context(launched(model)) for model in models]
 
 
 @pytest.fixture(scope="module")
@@ -46,4 +47,10 @@ def client(stacks):
 @pytest.fixture(scope="module")
 def sensenova(stacks):
     with connect(stacks[1]) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="module")
+def flux(stacks):
+    with connect(stacks[2]) as connected:
         yield connected

@@ -221,7 +221,7 @@ def advanced():
         (RED, {"layers": 2}, "layers"),
         (RED, {"kv_metadata": {"kv_lens": [1]}}, "kv_metadata"),
         (RED, {"generator_device": "cuda"}, "generator_device"),
-        (RED, {"guidance_scale": 0.0}, "guidance_scale"),
+        (RED, {"guidance_scale": 3.5}, "guidance_scale"),
         (RED, {"width": 1000}, "width"),
         (RED, {"generator": advanced()}, "generator"),
         (RED, {"generator": [seeded(0), seeded(1)]}, "generator"),
@@ -277,3 +277,13 @@ def test_sensenova_requests_in_vllm_omnis_spelling_give_its_results(sensenova, c
         assert grey_levels_apart(output.images[0], Image.open(SENSENOVA / case["image"])) <= 2
     assert output.multimodal_output.get("text") == case["text"]
     assert output.final_output_type == ("image" if "image" in case else "text")
+
+
+def test_a_familys_own_tensors_come_back_and_can_be_sent_as_a_batch(flux):
+    omni, same = Omni(flux), params(extra_args={"sde_steps": [0]})
+    outputs = omni.generate([RED, "a blue square"], same)
+    first, second = (output.multimodal_output["metadata"]["prompt_embeddings"] for output in outputs)
+    assert first["pooled_prompt_embeds"].shape == (1, 12)
+    batch = {name: torch.cat([first[name], second[name]]) for name in first}
+    for again, output in zip(omni.generate(batch, same), outputs, strict=True):
+        assert torch.equal(again.trajectory_latents, output.trajectory_latents)

@@ -137,7 +137,7 @@ def test_the_trainers_ratio_is_one_after_each_kind_of_weight_sync(job):
     ("change", "field"),
     [
         ("rollout.tensor_model_parallel_size=2", "tensor_model_parallel_size"),
-        ("model.algorithm=mix_grpo", "algorithm"),
+        ("model.algorithm=dance_grpo", "algorithm"),
         ("rollout.prometheus.enable=true", "prometheus"),
     ],
 )

@@ -1,0 +1,121 @@
+"""verl-omni's SD3.5 and Qwen-Image-Edit recipes: what its agent loop sends, and what its training adapters read."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import flowtick
+from flowtick import training
+from flowtick.compat.verl_omni.server import RolloutServer
+from flowtick.models.qwen_image_edit import TEMPLATE
+from flowtick.models.qwen_vl import PICTURE
+from tests.compat.test_verl_server import THEIRS
+from tests.support.checks import assert_same_bits, counter, refused
+from tests.support.families import FAMILIES, Served, load_stock, picture
+from tools import reference, stock_rollout
+
+WINDOW = {"num_inference_steps": 4, "sde_window_size": 2, "sde_window_range": (0, 3), "seed": 7, "noise_level": 0.8}
+PHOTO = picture(50, 26)
+
+
+class InProcess:
+    """The two calls that a rollout makes of an AsyncClient."""
+
+    def __init__(self, local):
+        self.local = local
+
+    async def capabilities(self):
+        return self.local.capabilities
+
+    async def rollout(self, **request):
+        return self.local.rollout(**request)
+
+
+@pytest.mark.parametrize("family", ["sd3.5", "sd3 without T5"])
+def test_sd3_reads_each_encoders_own_ids_and_returns_the_pooled_embeddings(family, tmp_path):
+    served = Served(FAMILIES[family], tmp_path / "model")
+    same = served.family.small | WINDOW | {"sde_type": "cps"}
+
+    def ids(text):
+        return dict.fromkeys(("clip", "t5"), served.stock.tokenizer.encode(text))
+
+    def generate(sampling, **changes):
+        sent = {"extra_prompt_ids": ids("a red circle"), "negative_extra_prompt_ids": ids("blue")} | changes
+        asked = THEIRS | same | {"true_cfg_scale": 1.0} | sampling
+        server = RolloutServer(InProcess(served.local))
+        return asyncio.run(server.generate([1, 2], asked, "a", negative_prompt_ids=[3], image_data=None, **sent))
+
+    for scale in (None, 3.0):
+        output = generate({"guidance_scale": scale, "output_type": "both"})
+        prompts = {"prompt": "a red circle", "negative_prompt": "blue"}
+        expected = stock_rollout.rollout(served.stock, **prompts, **same, guidance_scale=scale or 1.0)
+        np.testing.assert_allclose(output.extra_fields["all_latents"][1:], expected["after"][0], atol=1e-4, rtol=0)
+        np.testing.assert_allclose(output.log_probs, expected["log_probs"][0], atol=1e-5, rtol=0)
+    _, _, *pooled = served.stock.encode_prompt("a red circle", None, None, negative_prompt="blue")
+    for name, vector in zip(("pooled_prompt_embeds", "negative_pooled_prompt_embeds"), pooled, strict=True):
+        torch.testing.assert_close(output.extra_fields[name], vector[0], atol=1e-5, rtol=0)
+    latents = generate({"guidance_scale": 3.0, "output_type": "latent"}).diffusion_output
+    assert torch.equal(output.extra_fields["latents_clean"], latents) and output.diffusion_output.shape == (3, 16, 24)
+    with refused("extra_prompt_ids", "extra_tokenizers"):
+        generate({}, extra_prompt_ids={"clip": [1]})
+
+
+@pytest.fixture(scope="module")
+def edit(tmp_path_factory):
+    """A client, and the stock pipeline."""
+    folder = FAMILIES["qwen_image_edit 2511"].write(tmp_path_factory.mktemp("edit") / "model")
+    with flowtick.serve(folder, device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
+        yield client, load_stock(folder)
+
+
+@torch.no_grad()
+def test_an_edits_fields_give_the_trainers_transformer_the_same_log_prob(edit):
+    client, stock = edit
+    text = TEMPLATE.format(f"Picture 1: {PICTURE}make it red")
+    ids = stock.processor(text=[text], images=[PHOTO])["input_ids"][0]
+
+    async def generate():
+        async with flowtick.AsyncClient(client.address) as connected:
+            asked = THEIRS | WINDOW | {"true_cfg_scale": 1.0, "sde_window_range": [0, 2]}
+            return await RolloutServer(connected).generate(ids, asked, "a", image_data=[PHOTO], video_data=None)
+
+    output = asyncio.run(generate())
+    found = output.extra_fields
+    assert found["img_shapes"] == [(1, 2, 4), (1, 2, 6)] and "image_latents" not in found
+    before, after, _ = found["all_latents"]
+    velocity = stock.transformer(
+        torch.cat([before, found["condition_image_latents"]])[None],
+        found["prompt_embeds"][None],
+        timestep=found["all_timesteps"][:1] / 1000,
+        img_shapes=[found["img_shapes"]],
+    ).sample[0, : len(before)]
+    mean, std = reference.sde_step(before, velocity, found["all_timesteps"] / 1000, 0, "sde", 0.8)
+    log_prob = torch.distributions.Normal(mean, std).log_prob(after).mean()
+    torch.testing.assert_close(output.log_probs[0], log_prob, atol=1e-5, rtol=0)
+
+
+def test_a_new_prompt_for_the_same_image_is_all_that_the_encoder_computes(edit):
+    client, _ = edit
+    client.encode("a", image=PHOTO, cache_salt="new")
+    misses = counter(client, "encoder", "cache_misses_total")
+    client.encode("b", image=PHOTO, cache_salt="new")
+    assert counter(client, "encoder", "cache_misses_total") == misses + 1
+
+
+def test_a_batch_job_of_edits_saves_rollouts_that_train(edit, tmp_path):
+    client, stock = edit
+    PHOTO.save(tmp_path / "photo.png")
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "make it red", "image": "photo.png", "seed": 1}))
+    flags = ["--num-inference-steps=3", "--num-outputs-per-prompt=2", f"--prompts={tmp_path / 'rows.jsonl'}"]
+    command = [sys.executable, "-m", "flowtick", "rollout", f"--server={client.address}", f"--output={tmp_path}/out"]
+    subprocess.run([*command, *flags], check=True)
+    saved = flowtick.load(tmp_path / "out/000000.safetensors")
+    live = client.rollout("make it red", image=PHOTO, seeds=saved.seeds, num_inference_steps=3, output_type="np")
+    assert_same_bits(saved, live)
+    assert saved.pixels.shape == (2, 32, 96, 3) and saved.tensors["image_latents"].shape == (1, 12, 64)
+    assert training.drift(stock.transformer, saved) < 1e-5
