@@ -211,6 +211,43 @@ def qwen_image_edit(plus: bool = True, zero_cond_t: bool = True) -> Any:
     )
 
 
+def qwen_image_21() -> Any:
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "initializer_range": 0.2}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    text = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+    vision = {"depth": 1, "num_heads": 2, "out_hidden_size": 16, "num_position_embeddings": 16}
+    config = transformers.Qwen3VLConfig(
+        text_config={**sizes, **text, "vocab_size": len(tokenizer()), "rope_parameters": rope},
+        vision_config={**sizes, **vision, "deepstack_visual_indexes": [0]},
+        vision_start_token_id=3,
+        vision_end_token_id=4,
+        image_token_id=5,
+        video_token_id=6,
+    )
+    return diffusers.QwenImage21Pipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(DEMO / "scheduler"),
+        vae=diffusers.AutoencoderKLQwenImage21(
+            base_dim=4,
+            decoder_base_dim=4,
+            z_dim=4,
+            num_res_blocks=1,
+            latents_mean=[0.5, -0.1, 0.2, 0.0],
+            latents_std=[1.5, 0.7, 2.0, 1.1],
+        ),
+        text_encoder=transformers.Qwen3VLForConditionalGeneration(config),
+        processor=processor(transformers.Qwen3VLProcessor, patch_size=16),
+        transformer=diffusers.QwenImage21Transformer2DModel(
+            in_channels=4,
+            out_channels=4,
+            num_layers=2,
+            attention_head_dim=12,
+            num_attention_heads=2,
+            context_in_dim=16,
+            axes_dims_rope=(4, 4, 4),
+        ),
+    )
+
+
 def aura_flow() -> Any:
     """No family of flowtick's: `examples/custom_model.py` describes it."""
     transformer = diffusers.AuraFlowTransformer2DModel(

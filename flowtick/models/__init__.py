@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterator
+from typing import Any
 
 from flowtick.models.base import FlowModel, Inputs, Scales
 from flowtick.models.prompt import Prompt
@@ -13,6 +14,7 @@ FAMILIES = {
     "QwenImagePipeline": "qwen_image:QwenImage",
     "QwenImageEditPipeline": "qwen_image_edit:QwenImageEdit",
     "QwenImageEditPlusPipeline": "qwen_image_edit:QwenImageEditPlus",
+    "QwenImage21Pipeline": "qwen_image_21:QwenImage21",
     "StableDiffusion3Pipeline": "sd3:StableDiffusion3",
     "FluxPipeline": "flux:Flux",
     "Flux2KleinPipeline": "flux2_klein:Flux2Klein",
@@ -35,7 +37,7 @@ def for_pipeline(name: str) -> type[FlowModel] | None:
     return named[-1] if named else None
 
 
-def _descendants(family: type) -> Iterator[type[FlowModel]]:
+def _descendants(family: Any) -> Iterator[type[FlowModel]]:
     for child in family.__subclasses__():
         yield child
         yield from _descendants(child)

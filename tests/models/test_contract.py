@@ -162,7 +162,8 @@ def test_what_a_family_does_not_advertise_is_refused_by_name(any_served):
     if served.max_side:
         with refused("width", "positions"):
             any_served.local.start("generate", **any_served.plain | {"width": served.max_side + served.size_multiple})
-        any_served.local.generate(**any_served.plain | {"width": served.max_side}, num_inference_steps=1)
+        widest = any_served.plain | {"width": served.max_side}
+        any_served.local.generate(**widest, num_inference_steps=1, output_type="latent")
 
 
 def test_every_advertised_field_changes_the_result(any_served):

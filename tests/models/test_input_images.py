@@ -1,6 +1,7 @@
 """Input images: their sizes, their places among token IDs, and what is refused."""
 
 import io
+import json
 import shutil
 
 import numpy as np
@@ -14,6 +15,7 @@ from flowtick.models.qwen_vl import PICTURE
 from tests.support.checks import assert_same_bits, grey_levels_apart, refused
 from tests.support.families import FAMILIES, Served, load_stock, picture
 from tests.support.local import Local
+from tools import stock_rollout
 
 QUICK = {"num_inference_steps": 2, "seed": 0}
 WIDE, TALL = picture(50, 26), picture(30, 55)
@@ -106,3 +108,28 @@ def test_token_ids_from_the_processor_read_the_image_at_its_own_size(edit):
 def test_what_cannot_be_edited_is_refused_by_name(edit, changes, field, message):
     with refused(field, message):
         edit.local.start("generate", **{"prompt": "a", "image": WIDE} | changes)
+
+
+@pytest.fixture(scope="module")
+def qwen_21(tmp_path_factory):
+    return Served(FAMILIES["qwen_image_21"], tmp_path_factory.mktemp("qwen_21") / "model")
+
+
+def test_qwen_image_21_edits_transparent_pictures_as_stock_does_and_trains_on_them(qwen_21):
+    asked = {"prompt": "make it red", "negative_prompt": "", "true_cfg_scale": 2.0, "num_inference_steps": 3, "seed": 0}
+    asked |= {"image": [picture(40, 43, mode="RGBA"), WIDE]}
+    result, expected = qwen_21.local.rollout(**asked), stock_rollout.rollout(qwen_21.stock, **asked)
+    np.testing.assert_allclose(result.all_latents[:, 1:], expected["after"], atol=1e-4, rtol=0, strict=True)
+    assert grey_levels_apart(result.pixels, expected["pixels"]) <= 1 and result.pixels.shape == (1, 32, 96, 4)
+    plain = qwen_21.local.rollout("a", height=32, width=96, **QUICK)
+    assert training.drift(qwen_21.stock.transformer, [result, plain]) < 1e-5
+    with refused("prompt_embeds", "where the input images stand"):
+        qwen_21.local.start("generate", prompt_embeds=result.prompt_embeds, image=WIDE)
+
+
+def test_qwen_image_21_takes_a_distilled_checkpoints_own_schedule(qwen_21, tmp_path):
+    folder = shutil.copytree(qwen_21.folder, tmp_path / "model")
+    index = json.loads((folder / "model_index.json").read_text())
+    (folder / "model_index.json").write_text(json.dumps(index | {"sample_sigmas": [1.0, 0.9, 0.2]}))
+    expected = load_stock(folder)(**qwen_21.plain, generator=torch.Generator().manual_seed(0)).images
+    assert grey_levels_apart(Local(folder).generate(**qwen_21.plain, seed=0).pixels, np.stack(expected)) <= 1

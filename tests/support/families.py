@@ -63,6 +63,7 @@ FAMILIES = {
         TRUE_CFG,
         variant=True,
     ),
+    "qwen_image_21": Family(_of(made.qwen_image_21), {"height": 32, "width": 64}, TRUE_CFG),
     "sd3.5": Family(_of(made.sd3), SMALL, CFG, NO_CFG),
     "sd3 without T5": Family(
         _of(made.sd3, t5=False, qk_norm=None, dual_attention_layers=()), SMALL, {}, NO_CFG, variant=True
