@@ -38,7 +38,9 @@ def build(parameters: Mapping[str, Any]) -> pb.Request:
             if not (isinstance(value, list | tuple) and not value):
                 getattr(request, name).CopyFrom(_tensor(name, value))
         elif name == "image":
-            request.image.extend(_image(item) for item in (value if isinstance(value, list | tuple) else [value]))
+            request.image.extend(_image(name, item) for item in (value if isinstance(value, list | tuple) else [value]))
+        elif name == "mask_image":
+            request.mask_image = _image(name, value)
         elif name == "extra_args":
             request.extra_args.update(_extra_args(value))
         elif is_list(name):
@@ -112,7 +114,7 @@ def _tensor(name: str, value: Any) -> pb.Tensor:
     return tensors.encode(array)
 
 
-def _image(value: Any) -> bytes:
+def _image(name: str, value: Any) -> bytes:
     """A file's bytes, from those, its path, a PIL image or [H, W, 3] uint8."""
     if isinstance(value, bytes | bytearray):
         return bytes(value)
@@ -127,7 +129,7 @@ def _image(value: Any) -> bytes:
         return file.getvalue()
     except (OSError, TypeError, ValueError, IndexError) as error:
         remedy = "give an RGB PIL image, [H, W, 3] uint8, or a file's path or bytes"
-        raise invalid("image", f"cannot be read ({quote(str(error))}); {remedy}") from None
+        raise invalid(name, f"cannot be read ({quote(str(error))}); {remedy}") from None
 
 
 def _extra_args(value: Any) -> dict[str, Any]:

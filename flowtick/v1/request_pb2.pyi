@@ -54,6 +54,15 @@ class Request(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     SEEDS_FIELD_NUMBER: builtins.int
     OUTPUT_TYPE_FIELD_NUMBER: builtins.int
+    STRENGTH_FIELD_NUMBER: builtins.int
+    MASK_IMAGE_FIELD_NUMBER: builtins.int
+    NUM_FRAMES_FIELD_NUMBER: builtins.int
+    FPS_FIELD_NUMBER: builtins.int
+    GUIDANCE_SCALE_2_FIELD_NUMBER: builtins.int
+    BOUNDARY_RATIO_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
+    RESOLUTION_FIELD_NUMBER: builtins.int
+    USE_EN_PROMPT_FIELD_NUMBER: builtins.int
     NOISE_LEVEL_FIELD_NUMBER: builtins.int
     SDE_TYPE_FIELD_NUMBER: builtins.int
     SDE_WINDOW_SIZE_FIELD_NUMBER: builtins.int
@@ -120,6 +129,33 @@ class Request(google.protobuf.message.Message):
     """Output 0's seed, from which the others are derived. Drawn at random when unset."""
     output_type: builtins.str
     """"png" (Image events), "pil" or "np" (the pixels tensor), or "latent" (the latents tensor)."""
+    strength: builtins.float
+    """Image to image, and inpainting.
+
+    How much of `image` to redraw, above 0 and up to 1: the share of the schedule that runs.
+    """
+    mask_image: builtins.bytes
+    """A PNG, JPEG or WebP file: white where `image` is redrawn, and black where it is kept."""
+    num_frames: builtins.int
+    """Video.
+
+    Frames in a clip.
+    """
+    fps: builtins.int
+    """The frames per second at which a clip plays."""
+    guidance_scale_2: builtins.float
+    """guidance_scale for the second of two transformers. Unset, it is guidance_scale."""
+    boundary_ratio: builtins.float
+    """The second of two transformers takes the steps whose sigma is below this."""
+    layers: builtins.int
+    """Layers.
+
+    How many RGBA layers to split `image` into.
+    """
+    resolution: builtins.int
+    """The side of a square with the area at which `image` is read, and its layers are drawn."""
+    use_en_prompt: builtins.bool
+    """Without a prompt, have the model describe `image` in English, rather than in Chinese."""
     noise_level: builtins.float
     """Rollout only.
 
@@ -289,6 +325,15 @@ class Request(google.protobuf.message.Message):
         seed: builtins.int | None = ...,
         seeds: collections.abc.Iterable[builtins.int] | None = ...,
         output_type: builtins.str | None = ...,
+        strength: builtins.float | None = ...,
+        mask_image: builtins.bytes | None = ...,
+        num_frames: builtins.int | None = ...,
+        fps: builtins.int | None = ...,
+        guidance_scale_2: builtins.float | None = ...,
+        boundary_ratio: builtins.float | None = ...,
+        layers: builtins.int | None = ...,
+        resolution: builtins.int | None = ...,
+        use_en_prompt: builtins.bool | None = ...,
         noise_level: builtins.float | None = ...,
         sde_type: builtins.str | None = ...,
         sde_window_size: builtins.int | None = ...,
@@ -320,10 +365,12 @@ class Request(google.protobuf.message.Message):
         priority: builtins.int | None = ...,
         tag: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter", b"_adapter", "_cache_salt", b"_cache_salt", "_cfg_normalize", b"_cfg_normalize", "_flow_shift", b"_flow_shift", "_guidance_scale", b"_guidance_scale", "_height", b"_height", "_img_cfg_scale", b"_img_cfg_scale", "_include_logprob_normalizer", b"_include_logprob_normalizer", "_logprobs", b"_logprobs", "_lora_scale", b"_lora_scale", "_max_sequence_length", b"_max_sequence_length", "_max_tokens", b"_max_tokens", "_negative_prompt", b"_negative_prompt", "_noise_level", b"_noise_level", "_num_inference_steps", b"_num_inference_steps", "_num_outputs_per_prompt", b"_num_outputs_per_prompt", "_output_type", b"_output_type", "_preview_every", b"_preview_every", "_priority", b"_priority", "_progress", b"_progress", "_prompt", b"_prompt", "_return_trajectory_decoded", b"_return_trajectory_decoded", "_return_trajectory_latents", b"_return_trajectory_latents", "_sde_type", b"_sde_type", "_sde_window_size", b"_sde_window_size", "_seed", b"_seed", "_share_initial_noise", b"_share_initial_noise", "_solver", b"_solver", "_start_step", b"_start_step", "_stop_step", b"_stop_step", "_tag", b"_tag", "_tail_steps", b"_tail_steps", "_temperature", b"_temperature", "_think", b"_think", "_timeout", b"_timeout", "_true_cfg_scale", b"_true_cfg_scale", "_width", b"_width", "adapter", b"adapter", "cache_salt", b"cache_salt", "cfg_normalize", b"cfg_normalize", "extra_args", b"extra_args", "flow_shift", b"flow_shift", "guidance_scale", b"guidance_scale", "height", b"height", "img_cfg_scale", b"img_cfg_scale", "include_logprob_normalizer", b"include_logprob_normalizer", "latents", b"latents", "logprobs", b"logprobs", "lora_scale", b"lora_scale", "max_sequence_length", b"max_sequence_length", "max_tokens", b"max_tokens", "negative_pooled_prompt_embeds", b"negative_pooled_prompt_embeds", "negative_prompt", b"negative_prompt", "negative_prompt_embeds", b"negative_prompt_embeds", "negative_prompt_embeds_mask", b"negative_prompt_embeds_mask", "noise_level", b"noise_level", "num_inference_steps", b"num_inference_steps", "num_outputs_per_prompt", b"num_outputs_per_prompt", "output_type", b"output_type", "pooled_prompt_embeds", b"pooled_prompt_embeds", "preview_every", b"preview_every", "priority", b"priority", "progress", b"progress", "prompt", b"prompt", "prompt_embeds", b"prompt_embeds", "prompt_embeds_mask", b"prompt_embeds_mask", "return_trajectory_decoded", b"return_trajectory_decoded", "return_trajectory_latents", b"return_trajectory_latents", "sde_type", b"sde_type", "sde_window_size", b"sde_window_size", "seed", b"seed", "share_initial_noise", b"share_initial_noise", "solver", b"solver", "start_step", b"start_step", "stop_step", b"stop_step", "tag", b"tag", "tail_steps", b"tail_steps", "temperature", b"temperature", "think", b"think", "timeout", b"timeout", "true_cfg_scale", b"true_cfg_scale", "width", b"width"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "_cache_salt", b"_cache_salt", "_cfg_normalize", b"_cfg_normalize", "_flow_shift", b"_flow_shift", "_guidance_scale", b"_guidance_scale", "_height", b"_height", "_img_cfg_scale", b"_img_cfg_scale", "_include_logprob_normalizer", b"_include_logprob_normalizer", "_logprobs", b"_logprobs", "_lora_scale", b"_lora_scale", "_max_sequence_length", b"_max_sequence_length", "_max_tokens", b"_max_tokens", "_negative_prompt", b"_negative_prompt", "_noise_level", b"_noise_level", "_num_inference_steps", b"_num_inference_steps", "_num_outputs_per_prompt", b"_num_outputs_per_prompt", "_output_type", b"_output_type", "_preview_every", b"_preview_every", "_priority", b"_priority", "_progress", b"_progress", "_prompt", b"_prompt", "_return_trajectory_decoded", b"_return_trajectory_decoded", "_return_trajectory_latents", b"_return_trajectory_latents", "_sde_type", b"_sde_type", "_sde_window_size", b"_sde_window_size", "_seed", b"_seed", "_share_initial_noise", b"_share_initial_noise", "_solver", b"_solver", "_start_step", b"_start_step", "_stop_step", b"_stop_step", "_tag", b"_tag", "_tail_steps", b"_tail_steps", "_temperature", b"_temperature", "_think", b"_think", "_timeout", b"_timeout", "_true_cfg_scale", b"_true_cfg_scale", "_width", b"_width", "adapter", b"adapter", "cache_salt", b"cache_salt", "cfg_normalize", b"cfg_normalize", "extra_args", b"extra_args", "flow_shift", b"flow_shift", "guidance_scale", b"guidance_scale", "height", b"height", "image", b"image", "img_cfg_scale", b"img_cfg_scale", "include_logprob_normalizer", b"include_logprob_normalizer", "latents", b"latents", "logprobs", b"logprobs", "lora_scale", b"lora_scale", "max_sequence_length", b"max_sequence_length", "max_tokens", b"max_tokens", "modalities", b"modalities", "negative_pooled_prompt_embeds", b"negative_pooled_prompt_embeds", "negative_prompt", b"negative_prompt", "negative_prompt_embeds", b"negative_prompt_embeds", "negative_prompt_embeds_mask", b"negative_prompt_embeds_mask", "negative_prompt_ids", b"negative_prompt_ids", "negative_prompt_mask", b"negative_prompt_mask", "negative_t5_prompt_ids", b"negative_t5_prompt_ids", "noise_level", b"noise_level", "num_inference_steps", b"num_inference_steps", "num_outputs_per_prompt", b"num_outputs_per_prompt", "output_type", b"output_type", "outputs", b"outputs", "pooled_prompt_embeds", b"pooled_prompt_embeds", "preview_every", b"preview_every", "priority", b"priority", "progress", b"progress", "prompt", b"prompt", "prompt_embeds", b"prompt_embeds", "prompt_embeds_mask", b"prompt_embeds_mask", "prompt_ids", b"prompt_ids", "prompt_mask", b"prompt_mask", "prompt_token_ids", b"prompt_token_ids", "return_trajectory_decoded", b"return_trajectory_decoded", "return_trajectory_latents", b"return_trajectory_latents", "sde_branches", b"sde_branches", "sde_steps", b"sde_steps", "sde_type", b"sde_type", "sde_window_range", b"sde_window_range", "sde_window_size", b"sde_window_size", "seed", b"seed", "seeds", b"seeds", "share_initial_noise", b"share_initial_noise", "sigmas", b"sigmas", "solver", b"solver", "start_step", b"start_step", "stop_step", b"stop_step", "t5_prompt_ids", b"t5_prompt_ids", "tag", b"tag", "tail_steps", b"tail_steps", "temperature", b"temperature", "think", b"think", "timeout", b"timeout", "true_cfg_scale", b"true_cfg_scale", "width", b"width"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter", b"_adapter", "_boundary_ratio", b"_boundary_ratio", "_cache_salt", b"_cache_salt", "_cfg_normalize", b"_cfg_normalize", "_flow_shift", b"_flow_shift", "_fps", b"_fps", "_guidance_scale", b"_guidance_scale", "_guidance_scale_2", b"_guidance_scale_2", "_height", b"_height", "_img_cfg_scale", b"_img_cfg_scale", "_include_logprob_normalizer", b"_include_logprob_normalizer", "_layers", b"_layers", "_logprobs", b"_logprobs", "_lora_scale", b"_lora_scale", "_mask_image", b"_mask_image", "_max_sequence_length", b"_max_sequence_length", "_max_tokens", b"_max_tokens", "_negative_prompt", b"_negative_prompt", "_noise_level", b"_noise_level", "_num_frames", b"_num_frames", "_num_inference_steps", b"_num_inference_steps", "_num_outputs_per_prompt", b"_num_outputs_per_prompt", "_output_type", b"_output_type", "_preview_every", b"_preview_every", "_priority", b"_priority", "_progress", b"_progress", "_prompt", b"_prompt", "_resolution", b"_resolution", "_return_trajectory_decoded", b"_return_trajectory_decoded", "_return_trajectory_latents", b"_return_trajectory_latents", "_sde_type", b"_sde_type", "_sde_window_size", b"_sde_window_size", "_seed", b"_seed", "_share_initial_noise", b"_share_initial_noise", "_solver", b"_solver", "_start_step", b"_start_step", "_stop_step", b"_stop_step", "_strength", b"_strength", "_tag", b"_tag", "_tail_steps", b"_tail_steps", "_temperature", b"_temperature", "_think", b"_think", "_timeout", b"_timeout", "_true_cfg_scale", b"_true_cfg_scale", "_use_en_prompt", b"_use_en_prompt", "_width", b"_width", "adapter", b"adapter", "boundary_ratio", b"boundary_ratio", "cache_salt", b"cache_salt", "cfg_normalize", b"cfg_normalize", "extra_args", b"extra_args", "flow_shift", b"flow_shift", "fps", b"fps", "guidance_scale", b"guidance_scale", "guidance_scale_2", b"guidance_scale_2", "height", b"height", "img_cfg_scale", b"img_cfg_scale", "include_logprob_normalizer", b"include_logprob_normalizer", "latents", b"latents", "layers", b"layers", "logprobs", b"logprobs", "lora_scale", b"lora_scale", "mask_image", b"mask_image", "max_sequence_length", b"max_sequence_length", "max_tokens", b"max_tokens", "negative_pooled_prompt_embeds", b"negative_pooled_prompt_embeds", "negative_prompt", b"negative_prompt", "negative_prompt_embeds", b"negative_prompt_embeds", "negative_prompt_embeds_mask", b"negative_prompt_embeds_mask", "noise_level", b"noise_level", "num_frames", b"num_frames", "num_inference_steps", b"num_inference_steps", "num_outputs_per_prompt", b"num_outputs_per_prompt", "output_type", b"output_type", "pooled_prompt_embeds", b"pooled_prompt_embeds", "preview_every", b"preview_every", "priority", b"priority", "progress", b"progress", "prompt", b"prompt", "prompt_embeds", b"prompt_embeds", "prompt_embeds_mask", b"prompt_embeds_mask", "resolution", b"resolution", "return_trajectory_decoded", b"return_trajectory_decoded", "return_trajectory_latents", b"return_trajectory_latents", "sde_type", b"sde_type", "sde_window_size", b"sde_window_size", "seed", b"seed", "share_initial_noise", b"share_initial_noise", "solver", b"solver", "start_step", b"start_step", "stop_step", b"stop_step", "strength", b"strength", "tag", b"tag", "tail_steps", b"tail_steps", "temperature", b"temperature", "think", b"think", "timeout", b"timeout", "true_cfg_scale", b"true_cfg_scale", "use_en_prompt", b"use_en_prompt", "width", b"width"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "_boundary_ratio", b"_boundary_ratio", "_cache_salt", b"_cache_salt", "_cfg_normalize", b"_cfg_normalize", "_flow_shift", b"_flow_shift", "_fps", b"_fps", "_guidance_scale", b"_guidance_scale", "_guidance_scale_2", b"_guidance_scale_2", "_height", b"_height", "_img_cfg_scale", b"_img_cfg_scale", "_include_logprob_normalizer", b"_include_logprob_normalizer", "_layers", b"_layers", "_logprobs", b"_logprobs", "_lora_scale", b"_lora_scale", "_mask_image", b"_mask_image", "_max_sequence_length", b"_max_sequence_length", "_max_tokens", b"_max_tokens", "_negative_prompt", b"_negative_prompt", "_noise_level", b"_noise_level", "_num_frames", b"_num_frames", "_num_inference_steps", b"_num_inference_steps", "_num_outputs_per_prompt", b"_num_outputs_per_prompt", "_output_type", b"_output_type", "_preview_every", b"_preview_every", "_priority", b"_priority", "_progress", b"_progress", "_prompt", b"_prompt", "_resolution", b"_resolution", "_return_trajectory_decoded", b"_return_trajectory_decoded", "_return_trajectory_latents", b"_return_trajectory_latents", "_sde_type", b"_sde_type", "_sde_window_size", b"_sde_window_size", "_seed", b"_seed", "_share_initial_noise", b"_share_initial_noise", "_solver", b"_solver", "_start_step", b"_start_step", "_stop_step", b"_stop_step", "_strength", b"_strength", "_tag", b"_tag", "_tail_steps", b"_tail_steps", "_temperature", b"_temperature", "_think", b"_think", "_timeout", b"_timeout", "_true_cfg_scale", b"_true_cfg_scale", "_use_en_prompt", b"_use_en_prompt", "_width", b"_width", "adapter", b"adapter", "boundary_ratio", b"boundary_ratio", "cache_salt", b"cache_salt", "cfg_normalize", b"cfg_normalize", "extra_args", b"extra_args", "flow_shift", b"flow_shift", "fps", b"fps", "guidance_scale", b"guidance_scale", "guidance_scale_2", b"guidance_scale_2", "height", b"height", "image", b"image", "img_cfg_scale", b"img_cfg_scale", "include_logprob_normalizer", b"include_logprob_normalizer", "latents", b"latents", "layers", b"layers", "logprobs", b"logprobs", "lora_scale", b"lora_scale", "mask_image", b"mask_image", "max_sequence_length", b"max_sequence_length", "max_tokens", b"max_tokens", "modalities", b"modalities", "negative_pooled_prompt_embeds", b"negative_pooled_prompt_embeds", "negative_prompt", b"negative_prompt", "negative_prompt_embeds", b"negative_prompt_embeds", "negative_prompt_embeds_mask", b"negative_prompt_embeds_mask", "negative_prompt_ids", b"negative_prompt_ids", "negative_prompt_mask", b"negative_prompt_mask", "negative_t5_prompt_ids", b"negative_t5_prompt_ids", "noise_level", b"noise_level", "num_frames", b"num_frames", "num_inference_steps", b"num_inference_steps", "num_outputs_per_prompt", b"num_outputs_per_prompt", "output_type", b"output_type", "outputs", b"outputs", "pooled_prompt_embeds", b"pooled_prompt_embeds", "preview_every", b"preview_every", "priority", b"priority", "progress", b"progress", "prompt", b"prompt", "prompt_embeds", b"prompt_embeds", "prompt_embeds_mask", b"prompt_embeds_mask", "prompt_ids", b"prompt_ids", "prompt_mask", b"prompt_mask", "prompt_token_ids", b"prompt_token_ids", "resolution", b"resolution", "return_trajectory_decoded", b"return_trajectory_decoded", "return_trajectory_latents", b"return_trajectory_latents", "sde_branches", b"sde_branches", "sde_steps", b"sde_steps", "sde_type", b"sde_type", "sde_window_range", b"sde_window_range", "sde_window_size", b"sde_window_size", "seed", b"seed", "seeds", b"seeds", "share_initial_noise", b"share_initial_noise", "sigmas", b"sigmas", "solver", b"solver", "start_step", b"start_step", "stop_step", b"stop_step", "strength", b"strength", "t5_prompt_ids", b"t5_prompt_ids", "tag", b"tag", "tail_steps", b"tail_steps", "temperature", b"temperature", "think", b"think", "timeout", b"timeout", "true_cfg_scale", b"true_cfg_scale", "use_en_prompt", b"use_en_prompt", "width", b"width"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter", b"_adapter"]) -> typing.Literal["adapter"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_boundary_ratio", b"_boundary_ratio"]) -> typing.Literal["boundary_ratio"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
     @typing.overload
@@ -331,7 +378,11 @@ class Request(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_flow_shift", b"_flow_shift"]) -> typing.Literal["flow_shift"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_fps", b"_fps"]) -> typing.Literal["fps"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_guidance_scale", b"_guidance_scale"]) -> typing.Literal["guidance_scale"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_guidance_scale_2", b"_guidance_scale_2"]) -> typing.Literal["guidance_scale_2"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_height", b"_height"]) -> typing.Literal["height"] | None: ...
     @typing.overload
@@ -339,9 +390,13 @@ class Request(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_include_logprob_normalizer", b"_include_logprob_normalizer"]) -> typing.Literal["include_logprob_normalizer"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_layers", b"_layers"]) -> typing.Literal["layers"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lora_scale", b"_lora_scale"]) -> typing.Literal["lora_scale"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_mask_image", b"_mask_image"]) -> typing.Literal["mask_image"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_sequence_length", b"_max_sequence_length"]) -> typing.Literal["max_sequence_length"] | None: ...
     @typing.overload
@@ -350,6 +405,8 @@ class Request(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_negative_prompt", b"_negative_prompt"]) -> typing.Literal["negative_prompt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_noise_level", b"_noise_level"]) -> typing.Literal["noise_level"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_num_frames", b"_num_frames"]) -> typing.Literal["num_frames"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_num_inference_steps", b"_num_inference_steps"]) -> typing.Literal["num_inference_steps"] | None: ...
     @typing.overload
@@ -364,6 +421,8 @@ class Request(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_progress", b"_progress"]) -> typing.Literal["progress"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt", b"_prompt"]) -> typing.Literal["prompt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_resolution", b"_resolution"]) -> typing.Literal["resolution"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_return_trajectory_decoded", b"_return_trajectory_decoded"]) -> typing.Literal["return_trajectory_decoded"] | None: ...
     @typing.overload
@@ -383,6 +442,8 @@ class Request(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_stop_step", b"_stop_step"]) -> typing.Literal["stop_step"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_strength", b"_strength"]) -> typing.Literal["strength"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_tag", b"_tag"]) -> typing.Literal["tag"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_tail_steps", b"_tail_steps"]) -> typing.Literal["tail_steps"] | None: ...
@@ -394,6 +455,8 @@ class Request(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_timeout", b"_timeout"]) -> typing.Literal["timeout"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_true_cfg_scale", b"_true_cfg_scale"]) -> typing.Literal["true_cfg_scale"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_use_en_prompt", b"_use_en_prompt"]) -> typing.Literal["use_en_prompt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_width", b"_width"]) -> typing.Literal["width"] | None: ...
 
