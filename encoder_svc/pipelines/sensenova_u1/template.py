@@ -24,7 +24,7 @@ def conversations(request: pb.Request) -> dict[str, str]:
     texts = {FULL: _turn("system", _SYSTEM) + _chat(prompt, _THINK if request.think else _DRAW_AT_ONCE)}
     scale, image_scale = request.true_cfg_scale, request.img_cfg_scale
     if images and scale != image_scale:
-        texts[IMAGES_ONLY] = _chat(PLACEHOLDER * images, _DRAW_AT_ONCE)
+        texts[IMAGES_ONLY] = _chat(PLACEHOLDER * images, IMAGE_START)
     if (image_scale != 1) if images else (scale > 1):
         texts[EMPTY] = _chat("", IMAGE_START)
     return texts
