@@ -41,7 +41,7 @@ _PREVIEW_SIDE = 512
 
 def load(model: ModelOptions, options: DenoiserOptions, replica: int) -> tuple[DenoiserHalf[Any], Scheduler[Ticket]]:
     """A warm pipeline, and a scheduler with budgets for the memory that it leaves. Runs on the model's thread."""
-    placement, checkpoint = Placement.choose(model, replica), Checkpoint.find(model.model)
+    placement, checkpoint = Placement.choose(model, replica), Checkpoint.of(model)
     pipeline = find_half(checkpoint, model.pipeline, "denoise_svc.pipelines")(checkpoint, placement, options)
     if not placement.cuda:
         process.keep_freed_memory()

@@ -57,7 +57,7 @@ class Encoder:
         """Runs on the model's thread."""
         self._thread, self._cache = thread, Cache(options.cache_bytes)
         self._placement = Placement.choose(model)
-        checkpoint = Checkpoint.find(model.model)
+        checkpoint = Checkpoint.of(model)
         kind = find_half(checkpoint, model.pipeline, "encoder_svc.pipelines")
         # None for a pipeline that has no such half: the gateway then sends no work.
         self._half: EncoderHalf[Any] | None = kind and kind(checkpoint, self._placement)

@@ -1,7 +1,8 @@
-"""A checkpoint's folder: finding it, reading its configs, and telling it from others."""
+"""The one reader of checkpoints: finding one, choosing its files, reading them, and telling it from others."""
 
 import contextlib
 import hashlib
+import importlib.metadata
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -10,61 +11,113 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import grpc
 from safetensors import SafetensorError, safe_open
 
+from flowtick import accounting, hub, weight_names
 from flowtick.errors import Error, invalid, quote
+from flowtick.options import ModelOptions
 
 DEMO = Path(__file__).parent / "demo"
-# Neither pickles nor code are fetched.
-_KINDS = (".safetensors", ".json", ".txt", ".model", ".jinja")
+# Where packages register pipelines of their own.
+ENTRY_POINTS = "flowtick.pipelines"
+_KINDS = (".safetensors", *hub.SMALL_KINDS)
 _HASH_WHOLE_BYTES = 64 * 2**20
 _HASH_SAMPLES = 16384
+
+
+def is_hub_name(model: str) -> bool:
+    return model != "demo" and not (model and Path(model).expanduser().is_dir())
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
     path: Path
+    variant: str | None = None
 
     @classmethod
     def find(cls, model: str) -> "Checkpoint":
         """`demo`, a folder, or a hub name, which is downloaded."""
-        if model == "demo":
-            return cls(model, DEMO)
-        if model and (path := Path(model).expanduser()).is_dir():
-            return cls(path.resolve().name, path)
-        return cls(model, _download(model))
+        return cls.of(ModelOptions(model=model))
+
+    @classmethod
+    def of(cls, options: ModelOptions) -> "Checkpoint":
+        """The one that `--model`, `--revision` and `--variant` name."""
+        model, variant = options.model, options.variant or None
+        if is_hub_name(model):
+            users_own = bool(options.pipeline or importlib.metadata.entry_points(group=ENTRY_POINTS))
+            commit = hub.resolve(model, options.revision or None)
+            checkpoint = cls(model, hub.download(model, commit, variant, every_weight=users_own), variant)
+        elif options.revision:
+            raise invalid("revision", f"is for a Hugging Face name, and {quote(model)} is local; leave it out")
+        elif model == "demo":
+            checkpoint = cls(model, DEMO, variant)
+        else:
+            path = Path(model).expanduser()
+            checkpoint = cls(path.resolve().name, path, variant)
+        if variant and not any(f".{variant}." in file.name for file in checkpoint._files()):
+            raise invalid("variant", f"{checkpoint.name} has no files of the variant {quote(variant)}; leave it out")
+        return checkpoint
 
     def config(self, relative: str) -> dict[str, Any]:
         """A JSON file's contents; empty when there is no such file."""
         file = self.path / relative
         try:
             return dict(json.loads(file.read_bytes())) if file.exists() else {}
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise invalid("model", f"{file} is not a JSON object ({error}); download the model again") from None
+        except OSError as error:
+            raise _unreadable(file, error) from None
+
+    def part_config(self, folder: str = "") -> dict[str, Any]:
+        return self.config(str(Path(folder, "config.json")))
+
+    def choice(self, folder: str = "") -> weight_names.Choice:
+        names = [file.name for file in (self.path / folder).glob("*")]
+        return weight_names.choose(names, self.part_config(folder), self.variant, self.path / folder)
 
     def weight_files(self, folder: str = "") -> list[Path]:
-        """A component's safetensors files, leaving out variants such as `model.fp16.safetensors`."""
-        indexes = [file for file in (self.path / folder).glob("*.safetensors.index.json") if file.name.count(".") == 3]
-        if indexes:
-            names = self.config(str(indexes[0].relative_to(self.path)))["weight_map"].values()
-            files = sorted({self.path / folder / name for name in names})
-        else:
-            files = sorted(file for file in (self.path / folder).glob("*.safetensors") if file.name.count(".") == 1)
-        if not files or not all(file.exists() for file in files):
-            raise invalid("model", f"{self.path / folder} lacks its .safetensors files; download the model again")
+        """A component's safetensors files: those that its own library would read."""
+        names = self.choice(folder).names
+        if names[0].endswith(".json"):
+            names = weight_names.shards(self.config(str(Path(folder, names[0]))), self.path / folder / names[0])
+        files = [self.path / folder / name for name in names]
+        for file in files:
+            if not file.exists():
+                raise invalid("model", f"{self.path / folder} lacks {quote(file.name)}; download the model again")
         return files
 
     def shapes(self, folder: str = "") -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {}
+        return {name: shape for name, (_, shape) in self._headers(folder).items()}
+
+    def plain_shapes(self, folder: str = "") -> dict[str, tuple[int, ...]]:
+        """As `shapes`, for a reader that takes each tensor for the weight itself. Refuses files where it is not."""
+        where, headers = self.path / folder, self._headers(folder)
+        if self.part_config(folder).get("quantization_config"):
+            raise accounting.quantised_error(where, "its config has a quantization_config")
+        if scale := accounting.quantised(headers):
+            raise accounting.quantised_error(where, f"it holds {quote(scale)}")
+        for name, (dtype, _) in headers.items():
+            if name.endswith(".weight") and not dtype.startswith(("F", "BF")):
+                raise accounting.quantised_error(where, f"{quote(name)} is {dtype}")
+        return {name: shape for name, (_, shape) in headers.items()}
+
+    def _headers(self, folder: str) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """Each tensor's dtype and shape."""
+        headers: dict[str, tuple[str, tuple[int, ...]]] = {}
+        homes: dict[str, Path] = {}
         for file in self.weight_files(folder):
             try:
                 with safe_open(file, "np") as tensors:
-                    shapes |= {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.offset_keys()}
-            except SafetensorError as error:
-                raise invalid("model", f"{file} is damaged ({error}); download the model again") from None
-        return shapes
+                    for name in tensors.offset_keys():
+                        if homes.setdefault(name, file) != file:
+                            problem = f"{homes[name]} and {file.name} both hold {quote(name)}"
+                            raise invalid("model", f"{problem}; keep only the files of one save_pretrained")
+                        tensor = tensors.get_slice(name)
+                        headers[name] = tensor.get_dtype(), tuple(tensor.get_shape())
+            except (SafetensorError, OSError) as error:
+                raise _unreadable(file, error) from None
+        return headers
 
     @contextlib.contextmanager
     def reading(self, folder: str) -> Iterator[Callable[[str], Any]]:
@@ -83,9 +136,9 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """A digest of the configs and weights. Large files are sampled evenly, so that 50 GB take seconds."""
         digest = hashlib.sha256()
-        for file in sorted([*self.path.glob("*"), *self.path.glob("[!.]*/*")]):
-            if file.suffix not in _KINDS or not file.is_file():
-                continue
+        if self.variant:
+            digest.update(f"variant {self.variant}".encode())
+        for file in self._files():
             size = file.stat().st_size
             digest.update(f"{file.relative_to(self.path).as_posix()} {size}".encode())
             with file.open("rb", buffering=0) as stream:
@@ -97,20 +150,17 @@ class Checkpoint:
                     digest.update(stream.read(256))
         return digest.hexdigest()[:16]
 
+    def _files(self) -> list[Path]:
+        files = sorted([*self.path.glob("*"), *self.path.glob("[!.]*/*")])
+        return [file for file in files if file.suffix in _KINDS and file.is_file()]
 
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
 
+def _unreadable(file: Path, error: Exception) -> Error:
     try:
-        folder = Path(snapshot_download(name, allow_patterns=["model_index.json", "config.json"]))
-        # A diffusers repository often repeats its weights in one large file at the top.
-        where = "*/*" if (folder / "model_index.json").exists() else "*"
-        patterns = [where + kind for kind in _KINDS] + ["flowtick.json"]
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*", "*.fp16*"]))
-    except Exception as error:
-        raise Error(
-            f"model: {quote(name)} is not a folder and could not be downloaded ({type(error).__name__}); "
-            "check the name, log in with `hf auth login` if it is gated, or use demo",
-            grpc.StatusCode.NOT_FOUND,
-            "model",
-        ) from None
+        with file.open("rb") as stream:
+            start = stream.read(32)
+    except OSError as cause:
+        return invalid("model", f"{file} cannot be read ({cause.strerror}); make it a file that this user may read")
+    if start.startswith(b"version https://git-lfs"):
+        return invalid("model", f"{file} is a Git LFS pointer; fetch the file with `git lfs pull`")
+    return invalid("model", f"{file} is damaged ({error}); download the model again")

@@ -112,7 +112,7 @@ class Placement:
             move_weights(torch.device("cpu") if asleep else self.device)
         except torch.OutOfMemoryError:
             move_weights(torch.device("cpu"))
-            message = f"{self.device} has no room for the model; free the trainer's memory, and the stage will wake"
+            message = f"{self.device} has no room for the model; free the trainer's memory, then call wake again"
             raise Error(message, grpc.StatusCode.RESOURCE_EXHAUSTED) from None
         finally:
             gc.collect()

@@ -112,6 +112,8 @@ class ModelOptions(Options):
     threads: int | None = flag(None, "CPU threads for each stage (default: the cores, shared among the denoisers)")
     deterministic: bool = flag(False, "keep results independent of the batch on a GPU and in bfloat16, at some cost")
     tick_timeout: float = flag(900.0, "seconds in one model call after which a stage counts as hung, and exits")
+    revision: str | None = flag(None, "a Hugging Face name's branch, tag or commit (default: main)")
+    variant: str | None = flag(None, "read such files as *.fp16.safetensors (default: the plain ones, or the only)")
 
 
 @dataclass(frozen=True)

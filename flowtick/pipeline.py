@@ -19,14 +19,13 @@ import torch
 
 from flowtick import models
 from flowtick import v1 as pb
-from flowtick.checkpoint import Checkpoint
+from flowtick.checkpoint import ENTRY_POINTS, Checkpoint
 from flowtick.device import Placement
 from flowtick.errors import Error, invalid, quote
 from flowtick.host_copy import HostCopy
-from flowtick.models import FlowModel
+from flowtick.models import FlowModel, parts
 from flowtick.options import DenoiserOptions
 
-ENTRY_POINTS = "flowtick.pipelines"
 _DENOISERS = "denoise_svc.pipelines"
 # A checkpoint's `_class_name` or `model_type`, and the module of each stage's `pipelines` package that serves it.
 BUILT_IN = {"QwenImagePipeline": "qwen_image", "sensenova_u1": "sensenova_u1", "neo_chat": "sensenova_u1"}
@@ -78,7 +77,11 @@ class EncoderHalf(ABC, Generic[P]):
 
     @abstractmethod
     def prompts(self, job: Job, warnings: list[str]) -> dict[str, P]:
-        """Check and tokenise, on a thread of its own, running no model.
+        """Check and tokenise, running no model.
+
+        This runs on two threads beside the model's: one for small requests, and one for large. The second calls a
+        shallow copy of the half, made after `__init__`, with copies of its transformers tokenizers. A half that has
+        none is called on the first thread alone.
 
         Each key is a prefix for the names of that prompt's tensors: "" for the prompt, "negative_" for its opposite.
         Equal prompts are encoded once, so a prompt must hold everything that its tensors depend on.
@@ -207,7 +210,9 @@ def find_family(checkpoint: Checkpoint, pipeline: str | None) -> type[FlowModel]
     if own := _users_own(checkpoint, pipeline):
         return own if issubclass(own, FlowModel) else None
     family = models.for_checkpoint(_kind(checkpoint))
-    # With a scheduler of another kind, the stock pipeline can still run whole.
+    # With quantised layers, or a scheduler of another kind, the stock pipeline can still run whole.
+    if any(checkpoint.part_config(name).get("quantization_config") for name in parts.listed(checkpoint)):
+        return None
     return family if family and family(checkpoint).has_euler_scheduler() else None
 
 

@@ -1,15 +1,16 @@
 """What both halves of SenseNova-U1 need: its checkpoint, its patch embedding, and the names of its prompts."""
 
+import contextlib
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors import safe_open
 from transformers import Qwen2Tokenizer
 
+from flowtick import accounting
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
-from flowtick.errors import invalid
+from flowtick.errors import invalid, quote
 
 # The guidance branches, as prefixes of the encoder's tensors: the whole prompt, its images alone, and nothing.
 FULL, IMAGES_ONLY, EMPTY = "", "images_", "empty_"
@@ -27,9 +28,69 @@ class Source:
         self.language: dict[str, Any] = self.config.get("llm_config", {})
         self.vision: dict[str, Any] = self.config.get("vision_config", {})
         self.context: int = self.language.get("max_position_embeddings", 32768)
-        self.shapes = checkpoint.shapes()
-        files = [safe_open(file, "pt") for file in checkpoint.weight_files()]
-        self._files = {name: file for file in files for name in file.offset_keys()}
+        self.shapes = checkpoint.plain_shapes()
+        self._check()
+        self._open = contextlib.ExitStack()
+        self._read = self._open.enter_context(checkpoint.reading(""))
+
+    def _check(self) -> None:
+        language = self.language
+        rope = language.get("rope_scaling") or language.get("rope_parameters") or {}
+        if (kind := rope.get("rope_type", rope.get("type"))) not in (None, "default"):
+            raise invalid("model", f"{self.path} scales its RoPE by {quote(kind)}; give a checkpoint that does not")
+        if language.get("num_experts") or language.get("hidden_act", "silu") != "silu":
+            raise invalid("model", f"{self.path} has experts, or no SiLU; give a dense SenseNova-U1 or U1.5")
+        try:
+            expected = self._expected_shapes()
+        except KeyError as error:
+            raise invalid("model", f"the llm_config of {self.path} lacks {error}; download the model again") from None
+        accounting.compare(self.path, expected, self.shapes, allow_spare=True)
+
+    def _expected_shapes(self) -> dict[str, tuple[int, ...] | None]:
+        """The tensors of both halves. Outside the decoder, a layer takes its shape from the file."""
+        language = self.language
+        width, inner, heads = language["hidden_size"], language["intermediate_size"], language["num_attention_heads"]
+        head_dim = language.get("head_dim") or width // heads
+        queries, keys = heads * head_dim, (language.get("num_key_value_heads") or heads) * head_dim
+        projections = {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}
+        weights: dict[str, tuple[int, ...] | None] = {TOKEN_EMBEDDING: (language["vocab_size"], width)}
+        biases: dict[str, tuple[int, ...] | None] = {}
+        if not language.get("tie_word_embeddings"):
+            weights["language_model.lm_head"] = weights[TOKEN_EMBEDDING]
+        for suffix in ("", "_mot_gen"):
+            weights[f"language_model.model.norm{suffix}"] = (width,)
+            for index in range(language["num_hidden_layers"]):
+                layer = f"language_model.model.layers.{index}"
+                for name, shape in projections.items():
+                    weights[f"{layer}.self_attn.{name}_proj{suffix}"] = shape
+                    if language.get("attention_bias"):
+                        biases[f"{layer}.self_attn.{name}_proj{suffix}"] = shape[:1]
+                for norm in ("q_norm", "k_norm", "q_norm_hw", "k_norm_hw"):
+                    weights[f"{layer}.self_attn.{norm}{suffix}"] = (head_dim // 2,)
+                for norm in ("input_layernorm", "post_attention_layernorm"):
+                    weights[f"{layer}.{norm}{suffix}"] = (width,)
+                for name, shape in {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}.items():
+                    weights[f"{layer}.mlp{suffix}.{name}_proj"] = shape
+        for module in self._outer_layers():
+            weights[module] = None
+            biases[module] = self.shapes.get(f"{module}.weight", ())[:1]
+        side = self.token_side // 4 if self.config.get("use_pixel_head") else self.token_side
+        biases[self._outer_layers()[-1]] = (3 * side**2,)
+        expected = {f"{module}.weight": shape for module, shape in weights.items()}
+        return expected | {f"{module}.bias": shape for module, shape in biases.items()}
+
+    def _outer_layers(self) -> list[str]:
+        towers = ("vision_model", "fm_modules.vision_model_mot_gen")
+        layers = [f"{tower}.embeddings.{kind}_embedding" for tower in towers for kind in ("patch", "dense")]
+        embedders = ["timestep", "noise_scale"] if self.config.get("add_noise_scale_embedding") else ["timestep"]
+        layers += [f"fm_modules.{embedder}_embedder.mlp.{index}" for embedder in embedders for index in (0, 2)]
+        head = ("conv1", "conv2") if self.config.get("use_pixel_head") else ("0", "2")
+        return layers + [f"fm_modules.fm_head.{layer}" for layer in head]
+
+    @property
+    def time_theta(self) -> float:
+        """transformers 5 saves RoPE's base under `rope_parameters` alone."""
+        return self.language.get("rope_theta") or (self.language.get("rope_parameters") or {}).get("rope_theta", 1e4)
 
     @property
     def token_side(self) -> int:
@@ -43,9 +104,7 @@ class Source:
         return tokenizer
 
     def tensor(self, name: str) -> torch.Tensor:
-        if name not in self._files:
-            raise invalid("model", f"{self.path} lacks {name}; give a whole, dense SenseNova-U1 or U1.5 checkpoint")
-        return self._files[name].get_tensor(name).to(self.placement.device, self.placement.dtype, copy=True)
+        return self._read(name).to(self.placement.device, self.placement.dtype, copy=True)
 
     def weight(self, module: str) -> torch.nn.Parameter:
         return torch.nn.Parameter(self.tensor(f"{module}.weight"), requires_grad=False)

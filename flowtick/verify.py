@@ -53,7 +53,7 @@ class Verification:
             raise invalid("model", "checking it needs peft; install flowtick with its `train` extra")
         self._flags = flags
         options = ModelOptions.pick(flags)
-        self._checkpoint = Checkpoint.find(options.model)
+        self._checkpoint = Checkpoint.of(options)
         family = find_family(self._checkpoint, options.pipeline)
         if family is None:
             raise invalid("model", "is of no family that makes rollouts; give its FlowModel as --pipeline")
@@ -99,8 +99,9 @@ class Verification:
         checkpoint, seen = self._checkpoint, []
         absent = {name: None for name, entry in checkpoint.config("model_index.json").items() if entry == [None, None]}
         parts.class_of(checkpoint, "transformer")
+        variant = checkpoint.variant or checkpoint.choice("transformer").variant
         pipeline = diffusers.DiffusionPipeline.from_pretrained(
-            checkpoint.path, dtype=self._placement.dtype, use_safetensors=True, **absent
+            checkpoint.path, dtype=self._placement.dtype, variant=variant, use_safetensors=True, **absent
         ).to(self._placement.device)
         pipeline.set_progress_bar_config(disable=True)
         step = pipeline.scheduler.step

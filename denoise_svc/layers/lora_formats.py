@@ -7,14 +7,25 @@ from typing import NamedTuple
 
 import torch
 
+from flowtick import accounting
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid, quote
 
 _WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod|base_layer)\.")
-_PREFIXES = re.compile(r"^(base_model\.model\.|transformer\.|diffusion_model\.|module\.|lora_unet_)+")
+_PREFIXES = re.compile(r"^(base_model\.model\.|transformer\.|diffusion_model\.|module\.|lora_unet_|lycoris_)+")
 # peft's own state_dict() holds the adapter's name before ".weight".
 _KEY = re.compile(r"(?P<module>.+?)\.(?:lora[_.](?P<factor>A|B|down|up)(?:\.[^.]+)?\.weight|alpha)")
 _ROLES = {"A": "down", "down": "down", "B": "up", "up": "up", None: "alpha"}
+# Adapters with other arithmetic, by their tensors' names.
+_OTHER_FORMATS = {
+    "LoKr": re.compile(r"\.lokr_"),
+    "LoHa": re.compile(r"\.hada_"),
+    "OFT": re.compile(r"\.b?oft_"),
+    "DoRA": re.compile(r"\.(dora_scale|lora_magnitude_vector)"),
+    "LoCon": re.compile(r"\.lora_mid\."),
+    "a full difference": re.compile(r"\.diff(_b)?$"),
+}
+_TEXT_ENCODER = re.compile(r"lora_te\d?_|text_encoders?(_\d)?\.|te\d?\.")
 
 
 class Factors(NamedTuple):
@@ -38,6 +49,8 @@ def require_floats(key: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> No
 
 def read_base(weights: Mapping[str, torch.Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
     """Replacements for a transformer's own tensors, checked, under the checkpoint's names."""
+    _refuse_quantised(weights)
+    _refuse_mixed(weights)
     checked = {}
     for key, tensor in weights.items():
         name = own_name(key)
@@ -55,6 +68,7 @@ def read(
     weights: Mapping[str, torch.Tensor], config: pb.LoraConfig, shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, Factors]:
     """The factors of each adapted module. `shapes` has [out, in] for every linear module of the checkpoint."""
+    _refuse_other_kinds(weights)
     patterns = {own_name(pattern): alpha for pattern, alpha in config.alpha_pattern.items()}
     factors = {}
     for module, keys in _by_module(weights, shapes).items():
@@ -77,6 +91,8 @@ def read(
         else:
             alpha = config.alpha if config.HasField("alpha") else rank
         factors[module] = Factors(down, up, alpha / (math.sqrt(rank) if config.use_rslora else rank))
+    if not any(one.scaling for one in factors.values()):
+        raise _zero_alpha()
     return factors
 
 
@@ -87,15 +103,53 @@ def read_converting(
     loader: str | None,
 ) -> dict[str, Factors]:
     """As `read`; but an adapter under the names of the model's original code goes through diffusers' `loader` first."""
+    _refuse_other_kinds(weights)
     try:
         return read(weights, config, shapes)
-    except Error:
-        converted = _converted(weights, loader) if loader else None
+    except Error as error:
+        converted = _converted(weights, loader) if loader and error.field == "weights" else None
         if converted is None or set(map(own_name, converted)) == set(map(own_name, weights)):
             raise
     # The converters fold alpha tensors into the factors.
     folded = any(key.endswith(".alpha") for key in weights)
+    if folded and not any(weights[key].any() for key in weights if key.endswith(".alpha")):
+        raise _zero_alpha()
     return read(converted, pb.LoraConfig() if folded else config, shapes)
+
+
+def _zero_alpha() -> Error:
+    remedy = "give the lora_alpha that it was trained with: as alpha, in its config, or in its .alpha tensors"
+    return invalid("alpha", f"is 0 in every layer, so the adapter would change nothing; {remedy}")
+
+
+def _refuse_other_kinds(weights: Mapping[str, torch.Tensor]) -> None:
+    _refuse_quantised(weights)
+    for key in weights:
+        for name, pattern in _OTHER_FORMATS.items():
+            if pattern.search(key):
+                remedy = "merge it into the model, and send the result with update_weights"
+                raise invalid("weights", f"{quote(key)} is of {name}, and only plain LoRAs are served; {remedy}")
+        if _TEXT_ENCODER.match(own_name(key)):
+            remedy = "merge those tensors into the checkpoint's text encoder, or leave them out"
+            raise invalid("weights", f"{quote(key)} adapts the text encoder, which takes no adapters; {remedy}")
+    _refuse_mixed(weights)
+
+
+def _refuse_quantised(weights: Mapping[str, torch.Tensor]) -> None:
+    if scale := accounting.quantised(weights):
+        problem = f"are quantised (they hold {quote(scale)}), which is not supported"
+        raise invalid("weights", f"{problem}; {accounting.PLAIN_WEIGHTS}")
+
+
+def _refuse_mixed(weights: Mapping[str, torch.Tensor]) -> None:
+    """A peft model's whole `state_dict()`."""
+    base = [key for key in weights if key.endswith(".weight") and "lora" not in key]
+    if base and any("lora" in key for key in weights):
+        raise invalid(
+            "weights",
+            f"hold a LoRA and also base weights, such as {quote(base[0])}; give load_adapter the tensors whose names "
+            'contain "lora_", and update_weights the others if they have changed',
+        )
 
 
 def _converted(weights: Mapping[str, torch.Tensor], loader: str) -> dict[str, torch.Tensor] | None:

@@ -7,18 +7,21 @@ from typing import Any
 
 import diffusers
 import torch
-import transformers
 
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
-from flowtick.device import Placement
+from flowtick.device import Placement, is_out_of_memory
 from flowtick.errors import invalid, quote
+from flowtick.models import parts
 from flowtick.options import DenoiserOptions
 from flowtick.pipeline import DenoiserHalf, Job, State
 
 _NEEDED = {"prompt", "height", "width", "num_inference_steps", "generator", "output_type"}
 # Arguments that mark a pipeline for video, or one that needs an image.
-_FOREIGN = {"num_frames", "strength", "mask_image", "control_image", "controlnet_conditioning_scale"}
+_FOREIGN = {"num_frames", "num_videos_per_prompt", "video_length"}
+_FOREIGN |= {"strength", "mask_image", "control_image", "controlnet_conditioning_scale", "reference_image"}
+# Pipelines that need an image, though their signatures give it a default.
+_EDITORS = ("Pix2PixPipeline", "Img2ImgPipeline", "I2IPipeline", "AdapterPipeline", "SuperResolutionPipeline")
 # Request fields that a pipeline takes under the same names.
 _PASSED = (
     *("prompt", "negative_prompt", "height", "width", "num_inference_steps", "sigmas"),
@@ -37,6 +40,25 @@ class Pipeline(DenoiserHalf[Images]):
         super().__init__(checkpoint, placement, options)
         self.pipe = _load(checkpoint, placement)
         self.capabilities = _capabilities(self.pipe)
+        # Here, so that `sleep` finds them.
+        self.modules = torch.nn.ModuleList(
+            part for part in self.pipe.components.values() if isinstance(part, torch.nn.Module)
+        )
+        if inspect.signature(self.pipe.__call__).parameters.keys() & {"image", "images", "image_embeds"}:
+            self._try_without_image()
+
+    def _try_without_image(self) -> None:
+        """A signature does not tell an image that may be given from one that must be."""
+        request = pb.Request()
+        request.CopyFrom(self.capabilities.defaults)
+        request.MergeFrom(pb.Request(prompt="a picture", num_inference_steps=2))
+        try:
+            self._draw(request, 0)
+        except Exception as error:  # each pipeline misses its image in a way of its own
+            if is_out_of_memory(error):  # a smaller size may yet fit
+                return
+            problem = f"{type(self.pipe).__name__} does not draw an image from text alone ({quote(error)})"
+            raise invalid("model", f"{problem}; give a text-to-image checkpoint") from None
 
     def memory(self, job: Job) -> int:
         return 5 * super().memory(job)
@@ -98,9 +120,6 @@ class Pipeline(DenoiserHalf[Images]):
     def decode(self, state: Images) -> dict[str, torch.Tensor]:
         return {"pixels": torch.stack([(image * 255).round().to(torch.uint8) for image in state.finished])}
 
-    def move(self, device: torch.device) -> None:
-        self.pipe.to(device)
-
 
 def _load(checkpoint: Checkpoint, placement: Placement) -> Any:
     index = checkpoint.config("model_index.json")
@@ -109,22 +128,15 @@ def _load(checkpoint: Checkpoint, placement: Placement) -> Any:
     if diffusers.DiffusionPipeline not in getattr(kind, "__mro__", ()):
         raise invalid("model", f"diffusers has no pipeline {quote(name)}; upgrade it, or serve this with --pipeline")
     takes = inspect.signature(kind.__call__).parameters.keys()
-    if _NEEDED - takes or _FOREIGN & takes:
+    if _NEEDED - takes or _FOREIGN & takes or name.endswith(_EDITORS):
         raise invalid("model", f"{name} does not draw an image from text alone; give a text-to-image checkpoint")
-    parameters = 0
-    for component, entry in index.items():
-        if not isinstance(entry, list) or entry[0] is None:
-            continue
-        library, folder = entry[0], checkpoint.path / component
-        known = library in ("diffusers", "transformers") or hasattr(diffusers.pipelines, library)
-        if not known or any(folder.glob("*.py")):
-            raise invalid("model", f"{component} needs the checkpoint's own code, which is never run; use --pipeline")
-        if (folder / "config.json").exists():
-            parameters += checkpoint.parameters(component)  # refuses a component that has only pickles
-    placement.require_room(parameters)
-    for library in (diffusers, transformers):
-        library.logging.disable_progress_bar()  # it would break up the log's lines
-    pipe = kind.from_pretrained(checkpoint.path, dtype=placement.dtype, use_safetensors=True)
+    wanted = inspect.signature(kind.__init__).parameters
+    names = [component for component in parts.listed(checkpoint) if component in wanted]
+    parts.check_all(checkpoint, names, whole=True)
+    placement.require_room(sum(checkpoint.parameters(part) for part in names if parts.has_weights(checkpoint, part)))
+    loaded = {component: parts.load(checkpoint, component, placement, whole=True) for component in names}
+    absent = {component: None for component in wanted if index.get(component) == [None, None]}
+    pipe = kind.from_pretrained(checkpoint.path, dtype=placement.dtype, **loaded, **absent)
     pipe.set_progress_bar_config(disable=True)
     return pipe.to(placement.device)
 

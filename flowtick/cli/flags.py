@@ -18,7 +18,7 @@ from flowtick.parameters import FIELDS, TENSORS, is_list
 
 # The flags of `flowtick serve` that shape a stack which a command starts for itself.
 _STACK: dict[type[options.Options], tuple[str, ...]] = {
-    options.ModelOptions: ("model", "pipeline", "device", "dtype", "threads", "deterministic"),
+    options.ModelOptions: ("model", "revision", "variant", "pipeline", "device", "dtype", "threads", "deterministic"),
     options.StackOptions: ("denoisers", "thinker", "encoder_device"),
     options.DenoiserOptions: ("vae_tile_above", "offload_modulation", "eager", "exact"),
 }

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
+from flowtick.client import peft_config
 from flowtick.client.request import real, text
 from flowtick.errors import Error, invalid, quote
 
@@ -23,6 +24,8 @@ WeightsSource = Mapping[str, Any] | str | os.PathLike[str]
 # Each message has a cost of its own, and larger ones than this fall out of the processor's cache.
 _PIECE_BYTES = 2**20
 _ADAPTER_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
+# The wire has no such types, so they are sent as float32, which holds them exactly.
+_FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _DTYPES = {code: name for name, code in tensors.SAFETENSORS_CODES.items()}
 
 
@@ -71,13 +74,15 @@ def base(weights: WeightsSource) -> Upload:
         return _from_files([path])[0]
     try:
         files = Checkpoint(path.name, path).weight_files("transformer" if (path / "transformer").is_dir() else "")
-    except Error:
-        raise invalid("weights", f"{path} lacks its .safetensors files; pickles are not read") from None
+    except Error as error:
+        remedy = str(error).partition(": ")[2].replace("choose with --variant", "give the file itself")
+        raise invalid("weights", remedy) from None
     return _from_files(files)[0]
 
 
 def adapter(name: str, weights: WeightsSource, alpha: float | None) -> Upload:
     upload, config = (_from_dict(weights), {}) if isinstance(weights, Mapping) else _adapter_files(_path(weights))
+    peft_config.require_plain_lora(config)
     upload.header.name = text("name", name)
     lora, names = upload.header.lora, [spec.name for spec in upload.header.tensors]
     lora.use_rslora = bool(config.get("use_rslora"))
@@ -111,8 +116,16 @@ def _from_dict(weights: Mapping[str, Any]) -> Upload:
             tensor = value if hasattr(value, "detach") else np.asarray(value)
         except ValueError:
             raise invalid("weights", f"{quote(name)} is ragged; give an array or a tensor") from None
-        upload.add(name, str(tensor.dtype).removeprefix("torch."), tensor.shape, partial(tensors.as_array, tensor))
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        if dtype in _FLOAT8.values():
+            upload.add(name, "float32", tensor.shape, partial(_widened, tensor))
+        else:
+            upload.add(name, dtype, tensor.shape, partial(tensors.as_array, tensor))
     return upload
+
+
+def _widened(tensor: Any) -> np.ndarray:
+    return tensors.as_array(tensor.float()) if hasattr(tensor, "detach") else tensor.astype(np.float32)
 
 
 def _from_files(files: list[Path]) -> tuple[Upload, dict[str, str]]:
@@ -126,10 +139,28 @@ def _from_files(files: list[Path]) -> tuple[Upload, dict[str, str]]:
                 "weights", f"{path} is not a whole safetensors file ({error}); pickles are not read"
             ) from None
         metadata |= file.metadata() or {}
+        read_float8 = _float8_reader(path)
         for name in file.offset_keys():
             code, shape = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
-            upload.add(name, _DTYPES.get(code, code), shape, partial(file.get_tensor, name))
+            if code in _FLOAT8:
+                upload.add(name, "float32", shape, partial(read_float8, name))
+            else:
+                upload.add(name, _DTYPES.get(code, code), shape, partial(file.get_tensor, name))
     return upload, metadata
+
+
+def _float8_reader(path: Path) -> Callable[[str], np.ndarray]:
+    """safetensors gives these types only to torch, which a client may not have."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+
+    def read(name: str) -> np.ndarray:
+        start, end = header[name]["data_offsets"]
+        data = np.fromfile(path, np.uint8, end - start, offset=8 + size + start)
+        return data.view(_FLOAT8[header[name]["dtype"]]).astype(np.float32).reshape(header[name]["shape"])
+
+    return read
 
 
 def _adapter_files(path: Path) -> tuple[Upload, dict[str, Any]]:
@@ -144,5 +175,5 @@ def _adapter_files(path: Path) -> tuple[Upload, dict[str, Any]]:
     try:
         config = json.loads(metadata.get("lora_adapter_metadata") or (beside.read_bytes() if beside.exists() else "{}"))
         return upload, {key.removeprefix("transformer."): value for key, value in config.items()}
-    except (ValueError, AttributeError) as error:
+    except (ValueError, AttributeError, RecursionError) as error:
         raise invalid("weights", f"the adapter's config is not a JSON object ({error}); save it again") from None

@@ -15,8 +15,8 @@ from typing import Any, Self
 
 import psutil
 
-from flowtick import cards, options
-from flowtick.checkpoint import Checkpoint
+from flowtick import cards, hub, options
+from flowtick.checkpoint import Checkpoint, is_hub_name
 from flowtick.errors import invalid
 from flowtick.launcher import ray
 from flowtick.launcher.child import Command
@@ -81,9 +81,6 @@ class Stack:
         if self._layout.ray:
             library = self._closing.enter_context(ray.cluster(self._layout.ray))
             places = ray.places(library, commands)
-        else:
-            for model in filter(None, (options.ModelOptions.pick(self._flags).model, self._layout.thinker)):
-                Checkpoint.find(model)  # one download, or one quick error, for all the stages
         on_cards = any(place["num_gpus"] for place in places) if self._layout.ray else cards.present()
         for wave in _waves(commands, on_cards):
             for index in wave:
@@ -99,9 +96,8 @@ class Stack:
         self._publish()
 
     def _stage_commands(self, token: str) -> list[Command]:
-        layout, model = self._layout, options.ModelOptions.pick(self._flags)
-        if model.model != "demo" and os.path.isdir(model.model):
-            model = dataclasses.replace(model, model=os.path.abspath(model.model))
+        layout = self._layout
+        model = self._pinned(options.ModelOptions.pick(self._flags))
         if model.threads is None and layout.denoisers > 1 and not layout.ray:
             model = dataclasses.replace(model, threads=max(_cores() // layout.denoisers, 1))
         aside = dataclasses.replace(model, device=layout.encoder_device or model.device)
@@ -119,9 +115,20 @@ class Stack:
         for index in range(layout.denoisers):
             commands.append(command("denoiser", "denoise_svc", *model.argv(), *denoiser, f"--replica={index}"))
         if layout.thinker:
-            thinker = dataclasses.replace(aside, model=layout.thinker, pipeline=None)
-            commands.append(command("thinker", "denoise_svc", *thinker.argv()))
+            thinker = dataclasses.replace(aside, model=layout.thinker, pipeline=None, revision=None, variant=None)
+            commands.append(command("thinker", "denoise_svc", *self._pinned(thinker).argv()))
         return commands
+
+    def _pinned(self, model: options.ModelOptions) -> options.ModelOptions:
+        """Flags that name the same files in every stage, whenever it starts."""
+        if not is_hub_name(model.model):
+            if model.model != "demo":
+                model = dataclasses.replace(model, model=os.path.abspath(os.path.expanduser(model.model)))
+        elif not (self._layout.ray and os.path.isabs(model.model)):  # a folder that only the cluster's nodes have
+            model = dataclasses.replace(model, revision=hub.resolve(model.model, model.revision or None))
+        if not self._layout.ray:
+            Checkpoint.of(model)  # one download, or one quick error, for all the stages
+        return model
 
     def _state_dir(self) -> Path:
         # With a folder of its own, a gateway that is restarted keeps the adapters.

@@ -105,8 +105,7 @@ class FlowModel(ABC):
 
     def load(self, names: Iterable[str], placement: Placement) -> None:
         names = list(names)
-        for name in names:
-            parts.class_of(self.checkpoint, name)
+        parts.check_all(self.checkpoint, names)
         placement.require_room(sum(self.count_parameters(name) for name in names))
         for name in names:
             self.parts[name] = self.load_part(name, placement)

@@ -4,13 +4,12 @@ import re
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from flowtick import sde
+from flowtick import accounting, sde
 from flowtick import v1 as pb
 from flowtick.device import Placement
-from flowtick.errors import invalid
+from flowtick.errors import invalid, quote
 from flowtick.models.base import FlowModel, Inputs, Scales, pack, prompt_fields, unpack
 from flowtick.models.prompt import Prompt
 
@@ -70,14 +69,21 @@ class QwenImage(FlowModel):
         config = AutoConfig.from_pretrained(self.checkpoint.path / name, trust_remote_code=False)
         with init_empty_weights(include_buffers=False):
             model = Qwen2_5_VLTextModel(config.get_text_config()).eval()
-        weights = {}
-        for path in self.checkpoint.weight_files(name):
-            with safe_open(path, "pt") as file:
-                for key in file.offset_keys():
-                    if not any(part in key for part in _UNUSED):
-                        # transformers has moved these tensors between releases.
-                        own = re.sub(r"^(model\.|language_model\.)+", "", key)
-                        weights[own] = file.get_tensor(key).to(placement.device, placement.dtype, copy=True)
+        where = self.checkpoint.path / name
+        if (where / "adapter_config.json").exists():
+            raise invalid("model", f"{where} holds an adapter; merge it into the weights with peft's merge_and_unload")
+        shapes = self.checkpoint.plain_shapes(name)
+        keys: dict[str, str] = {}
+        for key in shapes:
+            if not any(part in key for part in _UNUSED) and not key.endswith("rotary_emb.inv_freq"):
+                # transformers has moved these tensors between releases.
+                first = keys.setdefault(re.sub(r"^(model\.|language_model\.)+", "", key), key)
+                if first != key:
+                    raise invalid("model", f"{where} holds both {quote(first)} and {quote(key)}; keep one of them")
+        expected = {own: tensor.shape for own, tensor in model.state_dict().items()}
+        accounting.compare(where, expected, {own: shapes[key] for own, key in keys.items()})
+        with self.checkpoint.reading(name) as read:
+            weights = {own: read(key).to(placement.device, placement.dtype, copy=True) for own, key in keys.items()}
         model.load_state_dict(weights, assign=True)
         return model.to(placement.device)
 

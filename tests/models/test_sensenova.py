@@ -1,4 +1,5 @@
 import io
+import json
 import shutil
 
 import numpy as np
@@ -14,6 +15,7 @@ from tests.data.sensenova.token_head import write_u1
 from tests.support.checks import refused
 from tests.support.driver import Driver, assert_identical
 from tests.support.sensenova_cases import CASES, DATA, MODEL, NINE
+from tests.support.weight_files import edit_json
 
 PLAIN, THINK, TEXT, EDIT = (CASES[name].keywords for name in ("plain", "think_closed", "text", "edit"))
 
@@ -237,3 +239,15 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused_by_its_name(tmp_path):
     save_file(weights, model / "model.safetensors")
     with pytest.raises(Error, match=r"lacks language_model\.model\.norm_mot_gen\.weight"):
         Driver(model)
+
+
+def test_the_base_of_rope_may_stand_under_rope_parameters_alone_and_scaling_is_refused(tmp_path):
+    config = shutil.copytree(MODEL, tmp_path / "model") / "config.json"
+    language = json.loads(config.read_text())["llm_config"]
+    del language["rope_theta"]
+    edit_json(config, llm_config=language)
+    state = Driver(config.parent).run(**PLAIN)
+    CASES["plain"].check(state.text, state.tensors["pixels"])
+    edit_json(config, llm_config=language | {"rope_scaling": {"rope_type": "yarn", "factor": 4}})
+    with refused("model", "yarn"):
+        Driver(config.parent)

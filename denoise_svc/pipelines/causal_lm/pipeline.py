@@ -16,6 +16,7 @@ from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement, avoid_attention_plans
 from flowtick.errors import invalid, quote
+from flowtick.models import parts
 from flowtick.options import DenoiserOptions
 from flowtick.pipeline import DenoiserHalf, Job, State
 
@@ -126,19 +127,9 @@ def _load(checkpoint: Checkpoint, placement: Placement) -> tuple[Any, Any]:
         remedy = "a checkpoint's own code is never run; give another model, or serve it with --pipeline"
         raise invalid("model", f"{quote(kind)} is not a causal language model that transformers knows, and {remedy}")
     placement.require_room(checkpoint.parameters())
-    transformers.logging.disable_progress_bar()  # it would break up the log's lines
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        checkpoint.path,
-        dtype=placement.dtype,
-        device_map=placement.device,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    if report["missing_keys"]:
-        raise invalid("model", f"{checkpoint.path} lacks {min(report['missing_keys'])}; give a whole language model")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.path, trust_remote_code=False)
-    return model.requires_grad_(False), tokenizer
+    options = {"device_map": placement.device, "trust_remote_code": False}
+    model = parts.load_model(transformers.AutoModelForCausalLM, checkpoint, "", placement.dtype, True, **options)
+    return model, transformers.AutoTokenizer.from_pretrained(checkpoint.path, trust_remote_code=False)
 
 
 def _cached_per_token(config: Any) -> int:

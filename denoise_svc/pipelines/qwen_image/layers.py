@@ -9,10 +9,12 @@ import torch
 from denoise_svc.layers.kernels import Kernels
 from denoise_svc.layers.linear import Linear
 from denoise_svc.layers.lora import Lora
+from flowtick import accounting
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
 from flowtick.errors import invalid
 from flowtick.host_copy import HostCopy
+from flowtick.models.parts import check_all
 
 # The checkpoint's modules that are held as one, stacked in this order.
 _FUSED = {
@@ -76,8 +78,8 @@ class Layers:
     @classmethod
     def load(cls, checkpoint: Checkpoint, placement: Placement, kernels: Kernels, offload: bool) -> "Layers":
         layers = cls(checkpoint.config("transformer/config.json"), placement, kernels, offload)
-        if differing := sorted(layers.shapes.items() ^ checkpoint.shapes("transformer").items()):
-            raise invalid("model", f"its transformer's {differing[0][0]} does not fit its config; download it again")
+        accounting.compare(checkpoint.path / "transformer", layers.shapes, checkpoint.plain_shapes("transformer"))
+        check_all(checkpoint, ["vae"])  # now, and not after minutes of reading the transformer
         placement.require_room(checkpoint.parameters("transformer", without=("_mod.1",) if layers._offload else ()))
         with checkpoint.reading("transformer") as read:
             layers.fill(read)

@@ -14,13 +14,13 @@ from denoise_svc.layers.kernels import Kernels
 from denoise_svc.sampler import to_pixels
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
+from flowtick.models import parts
 
 
 class Vae(nn.Module):
     def __init__(self, checkpoint: Checkpoint, placement: Placement, kernels: Kernels, tile_above: int | None) -> None:
         super().__init__()
-        checkpoint.weight_files("vae")
-        stock = AutoencoderKLQwenImage.from_pretrained(checkpoint.path / "vae", use_safetensors=True)
+        stock = parts.load_model(AutoencoderKLQwenImage, checkpoint, "vae", torch.float32)
         stock.encoder = stock.quant_conv = nn.Identity()
         stock.decoder = _Decoder(stock.decoder, kernels)
         self.stock = nn.Module.to(stock, placement.device, placement.dtype)

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 from denoise_svc.layers.kv_cache import Span, activate, attend, passes
 from denoise_svc.layers.linear import Linear
-from flowtick.errors import invalid
 from flowtick.sensenova import Source, frequencies
 
 # A bound on working memory: the tick's budget does not count prefills.
@@ -93,12 +92,10 @@ class Decoder(torch.nn.Module):
     def __init__(self, source: Source, suffix: str) -> None:
         super().__init__()
         config = source.language
-        if config.get("hidden_act", "silu") != "silu" or "num_hidden_layers" not in config:
-            raise invalid("model", f"{source.path} needs an llm_config with num_hidden_layers and hidden_act silu")
         blocks = [Block(source, index, suffix) for index in range(config["num_hidden_layers"])]
         self.blocks = torch.nn.ModuleList(blocks)
         self.norm = Norm(source, f"language_model.model.norm{suffix}")
-        self.rope = blocks[0].head_dim, config.get("rope_theta", 10000.0), config.get("rope_theta_hw", 10000.0)
+        self.rope = blocks[0].head_dim, source.time_theta, config.get("rope_theta_hw", 10000.0)
         self.cached_per_token = sum(2 * block.heads[1] * block.head_dim for block in blocks)
         self.pass_tokens = 0 if source.placement.deterministic else _PASS_TOKENS
 
