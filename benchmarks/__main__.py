@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import flowtick
-from benchmarks import adapted, load, measure, product, rollouts, thinker
+from benchmarks import adapted, algorithms, load, measure, product, rollouts, thinker
 from tools import random_model, reference
 
 
@@ -33,13 +33,24 @@ def main(
         details.append(f"| {name} | {detail} |")
         return ratio
 
+    # Its blocks are a quarter of the size, so it has twice as many.
+    sd3 = adapted.Sd3Workload(**dataclasses.asdict(workload) | {"blocks": 2 * workload.blocks})
     workloads: dict[str, tuple[str, Callable[[], str]]] = {
         "lora": (f"{workload} | 1.4×", lambda: adapted.race(workload, folder / "wide", rounds)),
+        "sd3": (f"{sd3} | 1.15×", lambda: adapted.race(sd3, folder / "sd3", rounds)),
         "product": ("A block's products on 1,024 rows, by width | 1×", lambda: product.race(3 * rounds)),
         "groups": ("Small model: groups of 8 at 256² | 1.25×", lambda: race("groups", rollouts.groups)),
         "shared": (
             "Small model: the same with `share_initial_noise` | 1.6×",
             lambda: race("shared", lambda number: rollouts.groups(number, share_initial_noise=True)),
+        ),
+        "tree": (
+            "Small model: a tree of 16 with a short tail, against a plain group of 16 (other work) | 3×",
+            lambda: algorithms.tree(bench()),
+        ),
+        "kit": (
+            "Small model: a trainer's pass of 8 rows with `exact=True`, against one without | ",
+            lambda: algorithms.exact_kit(bench()),
         ),
         "singles": (
             "Small model: 32 concurrent single requests, 64² to 192² | 1.7×",
@@ -67,7 +78,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="the first column's names (default: all)")
     parser.add_argument("--rounds", type=int, default=4)
-    sizes = parser.add_argument_group("the size of the `lora` row")
+    sizes = parser.add_argument_group("the size of the `lora` and `sd3` rows")
     for field in dataclasses.fields(adapted.Workload):
         sizes.add_argument(f"--{field.name}", type=int, default=field.default, help="(default: %(default)s)")
     flags = vars(parser.parse_args())
