@@ -28,17 +28,23 @@ SHAPES = ("circle", "square", "triangle")
 HELD_OUT = list(
     enumerate(f"a {colour} {shape}" for _, shape, colour in itertools.product(range(4), SHAPES, ("red", "blue")))
 )
-ADAPTER, RANK, CLIP, KL_WEIGHT, GROUP_SIZE = "sides", 8, 1e-4, 1e-3, 8
+ADAPTER = "sides"
+RANK = 8
+LEARNING_RATE = 1e-3
+CLIP = 1e-4
+KL_WEIGHT = 1e-2
+GROUP_SIZE = 8
 SAMPLING: dict[str, Any] = {"adapter": ADAPTER, "num_inference_steps": 10}
-GUIDED: dict[str, Any] = {"negative_prompt": "", "true_cfg_scale": 4.0}
+# A shape's place is settled in the first two steps, and takes much noise to move.
+EXPLORING: dict[str, Any] = {"noise_level": 1.2, "sde_steps": [0, 1]}
 
 
 def reward(prompt: str, pixels: np.ndarray) -> np.ndarray:
-    """How far the shape is towards its colour's side, from -1 to 1 at the edges: [B] from [B, H, W, 3]."""
+    """From -1 to 1, which a shape gets at the middle of its colour's half, and no more beyond: [B] of [B, H, W, 3]."""
     background = np.median(pixels, (1, 2), keepdims=True)
     columns = (np.abs(pixels - background).max(-1) > 64).sum(1)
-    rightwards = columns @ np.linspace(-1, 1, columns.shape[1]) / np.maximum(columns.sum(1), 1)
-    return -rightwards if "red" in prompt else rightwards
+    rightwards = columns @ np.linspace(-2, 2, columns.shape[1]) / np.maximum(columns.sum(1), 1)
+    return np.clip(-rightwards if "red" in prompt else rightwards, -1, 1)
 
 
 def clipped_loss(log_prob: Tensor, rows: training.Batch, advantages: Tensor) -> Tensor:
@@ -61,7 +67,7 @@ def grpo_loss_with_kl(model: Any, rows: training.Batch, advantages: Tensor, exac
 
 def nft_loss(model: Any, rows: training.Batch, advantages: Tensor, exact: bool) -> Tensor:
     """DiffusionNFT (arXiv:2509.16117) with β = 1. It takes one update a batch, so the old policy is this one."""
-    sigma, noise = 0.7 + 0.3 * torch.rand(len(rows), 1, 1), torch.randn_like(rows.latents)
+    sigma, noise = 0.5 + 0.5 * torch.rand(len(rows), 1, 1), torch.randn_like(rows.latents)
     velocity = training.velocity(model, rows, latents=torch.lerp(rows.latents, noise, sigma), sigma=sigma)
     opposite = 2 * velocity.detach() - velocity
     errors = [(one - (noise - rows.latents)).square().mean((1, 2)) for one in (velocity, opposite)]
@@ -70,27 +76,17 @@ def nft_loss(model: Any, rows: training.Batch, advantages: Tensor, exact: bool) 
 
 
 class Algorithm(NamedTuple):
-    guidance: dict[str, Any]
     rollout: dict[str, Any]
     loss: Callable[[Any, training.Batch, Tensor, bool], Tensor]
     updates: int = 2
-    learning_rate: float = 1e-3
 
 
+NOISELESS = {"noise_level": 0.0, "logprobs": False, "outputs": ["pixels", "latents", "prompt_embeds"]}
 ALGORITHMS = {
-    "flowgrpo": Algorithm(
-        GUIDED, {"sde_window_size": 2, "sde_window_range": (0, 3), "share_initial_noise": True}, grpo_loss_with_kl
-    ),
-    "mixgrpo": Algorithm(
-        GUIDED, {"sde_steps": [0, 1], "share_initial_noise": True, "tail_steps": 3, "solver": "dpm2"}, grpo_loss
-    ),
-    "tree": Algorithm(GUIDED, {"sde_steps": [0, 1], "sde_branches": [4, 2], "tail_steps": 3}, grpo_loss),
-    "nft": Algorithm(
-        {},
-        {"noise_level": 0.0, "logprobs": False, "solver": "dpm2", "outputs": ["pixels", "latents", "prompt_embeds"]},
-        nft_loss,
-        updates=1,
-    ),
+    "flowgrpo": Algorithm(EXPLORING | {"share_initial_noise": True}, grpo_loss_with_kl),
+    "mixgrpo": Algorithm(EXPLORING | {"share_initial_noise": True, "tail_steps": 3, "solver": "dpm2"}, grpo_loss),
+    "tree": Algorithm(EXPLORING | {"sde_branches": [4, 2], "tail_steps": 3}, grpo_loss),
+    "nft": Algorithm(NOISELESS | {"solver": "dpm2"}, nft_loss, updates=1),
 }
 
 
@@ -101,11 +97,9 @@ class Progress(NamedTuple):
     pixels: np.ndarray
 
 
-def evaluate(client: flowtick.Client, algorithm: Algorithm, seconds: float) -> Progress:
+def evaluate(client: flowtick.Client, seconds: float) -> Progress:
     requests = [{"prompt": prompt, "seed": seed} for seed, prompt in HELD_OUT]
-    results: list[Any] = [
-        result for _, result in sorted(client.generate_many(requests, **SAMPLING, **algorithm.guidance))
-    ]
+    results: list[Any] = [result for _, result in sorted(client.generate_many(requests, **SAMPLING))]
     rewards = [reward(prompt, result.pixels) for (_, prompt), result in zip(HELD_OUT, results, strict=True)]
     return Progress(seconds, float(np.mean(rewards)), np.concatenate([result.pixels for result in results]))
 
@@ -121,10 +115,9 @@ def iterate(
     """Sample, update, and push the new LoRA. Returns the mean reward, and the drift before the update."""
     prompts = [f"a {colour} {rng.choice(SHAPES)}" for colour in ("red", "blue")]
     requests = [{"prompt": prompt, "seed": rng.randrange(1000, 2**32)} for prompt in prompts]
-    settings = SAMPLING | algorithm.guidance | algorithm.rollout
-    groups: list[Any] = [
-        group for _, group in sorted(client.rollout_many(requests, num_outputs_per_prompt=GROUP_SIZE, **settings))
-    ]
+    settings = SAMPLING | algorithm.rollout
+    finished = client.rollout_many(requests, num_outputs_per_prompt=GROUP_SIZE, **settings)
+    groups: list[Any] = [group for _, group in sorted(finished)]
     if settings.get("logprobs", True):
         batch = training.collate(groups)
         drift = training.drift(model, batch, exact=exact)
@@ -133,9 +126,8 @@ def iterate(
     if drift > (0 if exact else 1e-5 if model.dtype == torch.float32 else 2e-2):
         raise SystemExit(f"the ratio is {drift:.1e} from 1 before the update: the trainer and the service disagree")
 
-    rewards = torch.tensor(
-        np.stack([reward(*pair) for pair in zip(prompts, (group.pixels for group in groups), strict=True)])
-    ).float()
+    scores = [reward(prompt, group.pixels) for prompt, group in zip(prompts, groups, strict=True)]
+    rewards = torch.tensor(np.stack(scores), dtype=torch.float32)
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 0.05)).flatten()
     for rows in batch[rng.sample(range(len(batch)), len(batch))].split(len(batch) // algorithm.updates):
         optimiser.zero_grad()
@@ -153,15 +145,14 @@ def train(
     chosen, dtype = ALGORITHMS[algorithm], getattr(torch, client.capabilities().dtype)
     base = QwenImageTransformer2DModel.from_pretrained(str(DEMO / "transformer"), dtype=dtype)
     # With alpha equal to the rank, load_adapter needs nothing but the tensors.
-    model = get_peft_model(base, LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear"))
-    optimiser = torch.optim.AdamW(
-        [weight for weight in model.parameters() if weight.requires_grad], chosen.learning_rate
-    )
+    lora = LoraConfig(r=RANK, lora_alpha=RANK, init_lora_weights="gaussian", target_modules="all-linear")
+    model = get_peft_model(base, lora)
+    optimiser = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], LEARNING_RATE)
     rng, seconds = random.Random(seed), 0.0
 
     client.load_adapter(ADAPTER, get_peft_model_state_dict(model))
     try:
-        curve = [evaluate(client, chosen, seconds)]
+        curve = [evaluate(client, seconds)]
         for iteration in range(1, iterations + 1):
             began = time.perf_counter()
             mean, drift = iterate(client, model, optimiser, rng, chosen, exact)
@@ -169,15 +160,14 @@ def train(
             shown = "" if algorithm == "nft" else f"  drift {drift:.2g}"
             print(f"iteration {iteration:3}  reward {mean:6.3f}{shown}", flush=True)
             if iteration % 10 == 0 or iteration == iterations:
-                curve.append(evaluate(client, chosen, seconds))
+                curve.append(evaluate(client, seconds))
     finally:
         client.unload_adapter(ADAPTER)
 
     model.save_pretrained(out / "lora")
     save_figures(out, curve)
-    print(
-        f"held-out reward {curve[0].held_out_reward:.3f} -> {curve[-1].held_out_reward:.3f}; pictures and LoRA in {out}"
-    )
+    rewards = f"{curve[0].held_out_reward:.3f} -> {curve[-1].held_out_reward:.3f}"
+    print(f"held-out reward {rewards}; pictures and LoRA in {out}")
     return curve
 
 
@@ -195,7 +185,7 @@ def save_figures(out: Path, curve: list[Progress]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train a LoRA on the demo model.")
     parser.add_argument("--algorithm", choices=ALGORITHMS, default="flowgrpo")
-    parser.add_argument("--iterations", type=int, default=30)
+    parser.add_argument("--iterations", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--exact", action="store_true", help="keep the ratio at exactly 1")

@@ -13,6 +13,7 @@ from unittest import mock
 import diffusers
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 
 import flowtick
@@ -97,6 +98,8 @@ class Verification:
 
     def _run_stock(self) -> _Stock:
         checkpoint, seen = self._checkpoint, []
+        for library in (diffusers, transformers):
+            library.logging.disable_progress_bar()  # it would break up the table
         absent = {name: None for name, entry in checkpoint.config("model_index.json").items() if entry == [None, None]}
         parts.class_of(checkpoint, "transformer")
         variant = checkpoint.variant or checkpoint.choice("transformer").variant

@@ -10,8 +10,9 @@ from peft import get_peft_model_state_dict
 from torch._dynamo.testing import CompileCounter
 
 from denoise_svc.pipelines import diffusers_adapter
+from examples.custom_pipeline import ColourPipeline
 from flowtick.checkpoint import Checkpoint
-from flowtick.pipeline import find_half
+from flowtick.pipeline import ENTRY_POINTS, find_half
 from tests.support.checks import assert_same_bits, grey_levels_apart, refused
 from tests.support.families import FAMILIES, Served, load_stock
 
@@ -124,3 +125,13 @@ def test_a_gpus_shared_calls_and_compiled_blocks_give_the_same_results_and_a_new
     local.load_adapter("a", {name: 2 * tensor for name, tensor in weights.items()}, alpha=7)
     local.rollout(**requests[0] | {"width": 40, "lora_scale": 0.3, "num_outputs_per_prompt": 3})
     assert counter.frame_count == compiled
+
+
+def test_a_users_registered_pipeline_wins_over_a_newer_built_in_family(flux, tmp_path, monkeypatch):
+    (record := tmp_path / "theirs-1.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: theirs\nVersion: 1\n")
+    (record / "entry_points.txt").write_text(
+        f"[{ENTRY_POINTS}]\nFluxPipeline = examples.custom_pipeline:ColourPipeline\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert find_half(Checkpoint.find(str(flux.folder)), None, "denoise_svc.pipelines") is ColourPipeline

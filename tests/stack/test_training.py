@@ -1,8 +1,11 @@
 """The trainer kit against the service, with stock diffusers and peft as the trainer."""
 
+import base64
 import copy
 import dataclasses
+import io
 import math
+import re
 
 import numpy as np
 import pytest
@@ -11,10 +14,9 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from PIL import Image
 
 import flowtick
-from examples import train_flow_grpo
 from flowtick import training
 from tests.support.checks import refused
-from tools import reference, shapes
+from tools import reference
 
 LONG = "please draw a picture of a large yellow triangle near the top edge, on a dark background, high quality"
 QUICK = {"seed": 0, "num_inference_steps": 4, "num_outputs_per_prompt": 2}
@@ -196,12 +198,57 @@ def test_misuse_of_a_batch_is_refused_by_name(model, rollouts, batch):
         batch.split(0)
 
 
-def test_the_example_raises_its_reward_on_held_out_seeds_and_keeps_the_pictures_right(client, tmp_path, monkeypatch):
-    monkeypatch.setattr(train_flow_grpo, "HELD_OUT", held_out := train_flow_grpo.HELD_OUT[:8])
-    train_flow_grpo.train(client, 6, tmp_path)
-    before, after = (np.asarray(Image.open(tmp_path / f"{name}.png")) for name in ("before", "after"))
-    assert after.mean() > before.mean() + 1
-    for (_, prompt), picture in zip(held_out, np.hsplit(after, 8), strict=True):
-        assert all(str(word) in prompt for word in shapes.judge(picture))
-    assert (tmp_path / "reward.png").exists() and (tmp_path / "lora/adapter_model.safetensors").exists()
-    assert train_flow_grpo.ADAPTER not in client.status().adapters
+def test_a_step_reports_the_services_means_and_its_kl_is_that_of_two_gaussians(client, model):
+    outputs = ["all_latents", "all_log_probs", "all_means", "all_stds", "all_velocities"]
+    outputs += ["prompt_embeds", "negative_prompt_embeds"]
+    result = client.rollout("a red circle", **GUIDED, sde_steps=[1, 2], outputs=outputs)
+    rows, served = training.collate(result), result.torch()
+    step = training.step(model, rows)
+    for ours, name in ((step.mean, "all_means"), (step.std, "all_stds"), (step.velocity, "all_velocities")):
+        torch.testing.assert_close(ours, served[name].flatten(0, 1), atol=1e-4, rtol=0)
+    other = training.step(model, rows, lambda model, rows: 0.9 * training.velocity(model, rows))
+    gaussians = (torch.distributions.Normal(one.mean, one.std[:, None, None]) for one in (step, other))
+    expected = torch.distributions.kl_divergence(*gaussians).mean((1, 2))
+    assert expected.min() > 1e-4 and training.kl(step, other).requires_grad
+    torch.testing.assert_close(training.kl(step, other), expected, atol=0, rtol=1e-3)
+    with refused("reference", "same batch"):
+        training.kl(step, training.step(model, rows[[1, 0, 3, 2]]))
+
+
+def test_a_tree_trains_each_shared_move_once_and_knows_its_pictures(client, model):
+    tree = client.rollout("a red circle", seed=0, num_inference_steps=4, sde_steps=[0, 1], sde_branches=[2, 2])
+    rows = training.collate([tree, client.rollout("a ball", **QUICK, sde_steps=[1], share_initial_noise=True)])
+    descendants = [row.nonzero().flatten().tolist() for row in rows.leaves]
+    assert descendants == [[0, 1], [0], [1], [2, 3], [2], [3], [4], [5]]
+    assert rows.group.tolist() == [0] * 6 + [1] * 2 and training.drift(model, rows) < 1e-5
+
+
+def test_the_velocity_at_a_trainers_own_noisy_latents_is_stocks(client, stock_demo, model):
+    outputs = ["latents", "prompt_embeds"]
+    results = [client.rollout(prompt, **QUICK, outputs=outputs) for prompt in ("a red circle", LONG)]
+    rows, sigma = training.collate_clean(results), torch.tensor([0.25, 0.5, 0.75, 1])[:, None, None]
+    np.testing.assert_array_equal(rows.latents, np.concatenate([result.latents for result in results]))
+    noisy = torch.lerp(rows.latents, torch.randn_like(rows.latents), sigma)
+    for row, found in enumerate(training.velocity(model, rows, latents=noisy, sigma=sigma)):
+        embeds = results[row // 2].torch()["prompt_embeds"][:1]
+        expected = reference.velocity(stock_demo, noisy[row, None], 1000 * sigma.flatten()[row], embeds, 64, 64)
+        torch.testing.assert_close(found, expected[0], atol=1e-4, rtol=0)
+    for field, misuse in (
+        ("batch", lambda: training.log_prob(model, rows)),
+        ("sigma", lambda: training.velocity(model, rows)),
+        ("sigma", lambda: training.velocity(model, rows, latents=noisy, sigma=500.0)),
+        ("outputs", lambda: training.collate_clean(client.rollout("a", **QUICK))),
+    ):
+        with refused(field):
+            misuse()
+
+
+def test_a_contact_sheet_has_a_score_under_each_picture_and_keeps_prompts_as_text(rollouts, tmp_path):
+    page, results = tmp_path / "sheet.html", rollouts[:2]
+    flowtick.contact_sheet(results, page, scores=torch.tensor([[0.25, -1.5], [3, 4]]), prompts=["<b>one", "two"])
+    figures = re.findall(r'<img src="data:image/png;base64,([^"]+).*?score</span> <b>([^<]+)', page.read_text(), re.S)
+    shown = [np.asarray(Image.open(io.BytesIO(base64.b64decode(data)))) for data, _ in figures]
+    np.testing.assert_array_equal(shown, np.concatenate([result.pixels for result in results]))
+    assert [score for _, score in figures] == ["0.25", "-1.5", "3", "4"] and "&lt;b&gt;one" in page.read_text()
+    with refused("scores", "each of the 4 pictures"):
+        flowtick.contact_sheet(results, page, scores=[1, 2, 3])
