@@ -17,7 +17,7 @@ from denoise_svc.runner import Runner
 from denoise_svc.scheduler import Scheduler
 from denoise_svc.ticket import Finished, Preview, Ticket
 from denoise_svc.weights import HeldWeights
-from flowtick import parameters, png, tensors
+from flowtick import lossy, parameters, png, tensors
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement, to_torch
@@ -192,6 +192,13 @@ class Denoiser:
                 file = await asyncio.to_thread(png.encode, pixels, self._settings(job, output, weights_version))
                 for piece in tensors.pieces(file):
                     yield pb.Event(image=pb.Image(output=output, png=piece))
+        elif job.request.output_type in lossy.MAX_SIDES:
+            warnings: list[str] = []
+            for output, pixels in enumerate(arrays.pop("pixels", ())):
+                file = await asyncio.to_thread(lossy.encode, Image.fromarray(pixels), job.request.output_type, warnings)
+                for piece in tensors.pieces(file):
+                    yield pb.Event(image=pb.Image(output=output, png=piece))
+            item.summary.warnings.extend(set(warnings))
         for event in tensors.events(arrays):
             yield event
         yield pb.Event(result=item.summary)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
+from flowtick.parameters import IMAGE_FORMATS
+
 KEYWORD = "flowtick"
 
 
@@ -20,6 +22,7 @@ def encode(pixels: np.ndarray, settings: dict[str, Any] | None = None) -> bytes:
 
 
 def decode(file: bytes) -> Image.Image:
-    image = Image.open(io.BytesIO(file), formats=["PNG"])
+    """An output's file, which may also be a JPEG or a WebP."""
+    image = Image.open(io.BytesIO(file), formats=IMAGE_FORMATS)
     image.load()
     return image

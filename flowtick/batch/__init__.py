@@ -8,4 +8,4 @@ FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
 
 def check_output_type(output_type: str) -> None:
     if output_type not in ("png", "latent"):
-        raise invalid("output_type", "the command writes files; give png or latent")
+        raise invalid("output_type", "a batch writes PNG files or latents; give png or latent")

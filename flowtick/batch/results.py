@@ -27,7 +27,7 @@ _NEWER = ("pipeline", "adapter_version", "left_out")
 
 def encode(result: Result, origin: Mapping[str, Any]) -> bytes:
     """The same bytes for the same result: timings and the request's ID are left out. `origin` leads the metadata."""
-    arrays = result.tensors | ({"pixels": result.pixels} if result.png else {})
+    arrays = result.tensors | ({"pixels": result.pixels} if result.files else {})
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     record = {"format": FORMAT, **origin, **{name: getattr(result, name) for name in _AS_THEY_ARE}}
     parameters = {name: value for name, value in result.parameters.items() if name not in DELIVERY}

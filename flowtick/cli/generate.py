@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flowtick.batch import check_output_type
 from flowtick.cli import batch
 from flowtick.cli import flags as shared
 from flowtick.cli.terminal import inert, say
@@ -15,10 +14,13 @@ from flowtick.parameters import PROMPTS, ROLLOUT_ONLY
 if TYPE_CHECKING:
     from flowtick import Client, Result
 
+# The output_type that a file's name asks for.
+_SUFFIXES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help='for the demo model, such as "a red circle"')
-    text = "the PNG file (default: out.png); several outputs are numbered, and tensors go beside it as .npy files"
+    text = "a .png, .jpg or .webp file (default: out.png); several outputs are numbered, and tensors go in .npy files"
     parser.add_argument("-o", "--output", type=Path, metavar="PATH", help=f"{text}. With --prompts, a folder")
     batch.add_flags(parser)
     shared.add_connection(parser)
@@ -36,10 +38,12 @@ def run(flags: dict[str, Any]) -> None:
     # All that can be checked is, before a stack is started.
     if parameters.keys().isdisjoint(PROMPTS):
         raise invalid("prompt", 'is missing; try: flowtick generate "a red circle" -o out.png')
-    check_output_type(parameters.setdefault("output_type", "png"))
+    kind = _SUFFIXES.get(output.suffix.lower())
+    if kind is None or os.path.isdir(output):
+        raise invalid("output", f"{output} is not the name of a PNG, JPEG or WebP file; give one such as out.png")
+    if parameters.setdefault("output_type", kind) not in (kind, "latent"):
+        raise invalid("output_type", f"the command writes {output}; give {kind} or latent, or another -o")
     request.build(parameters)
-    if output.suffix.lower() != ".png" or os.path.isdir(output):
-        raise invalid("output", f"{output} is not the name of a PNG file; give one such as out.png")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         if not os.access(output.parent, os.W_OK):
@@ -78,8 +82,8 @@ def _save(result: "Result", output: Path) -> None:
         print(inert(result.text))
     if result.finish_reason == "length":
         say("warning: the text stopped at --max-tokens")
-    for index, file in enumerate(result.png):
-        path = output.with_stem(f"{output.stem}-{index}") if len(result.png) > 1 else output
+    for index, file in enumerate(result.files):
+        path = output.with_stem(f"{output.stem}-{index}") if len(result.files) > 1 else output
         path.write_bytes(file)
         say(f"wrote {path} (seed {result.seeds[index]})")
     for name in result.tensors:

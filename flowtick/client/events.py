@@ -72,9 +72,13 @@ class Collector:
         for name in EMBEDDINGS:
             if name in arrays and outputs > 1:
                 arrays[name] = np.broadcast_to(arrays[name], (outputs, *arrays[name].shape[1:]))
+        files = [bytes(self._files[output]) for output in sorted(self._files)]
+        kind = summary.parameters.output_type
         return Result(
             tensors=arrays,
-            png=[bytes(self._files[output]) for output in sorted(self._files)],
+            png=[] if kind in ("jpeg", "webp") else files,
+            jpeg=files if kind == "jpeg" else [],
+            webp=files if kind == "webp" else [],
             parameters=keywords(summary.parameters),
             seeds=list(summary.seeds),
             sigmas=np.array(summary.sigmas, np.float32),

@@ -57,6 +57,9 @@ class Result:
     pipeline: str = ""
     # The prompts' tensors that the model read, and that `outputs` did not name.
     left_out: list[str] = field(default_factory=list)
+    # With these output types: a file for each output.
+    jpeg: list[bytes] = field(default_factory=list)
+    webp: list[bytes] = field(default_factory=list)
 
     latents = _Array()
     all_latents = _Array()
@@ -77,22 +80,27 @@ class Result:
     trajectory_timesteps = _Array()
     trajectory_decoded = _Array()
 
+    @property
+    def files(self) -> list[bytes]:
+        """The pictures' files, in whichever format they were asked for."""
+        return self.png or self.jpeg or self.webp
+
     @cached_property
     def pixels(self) -> Any:
         """[B, H, W, 3] uint8, or None."""
-        return np.stack([np.asarray(image) for image in self.images]) if self.png else self.tensors.get("pixels")
+        return np.stack([np.asarray(image) for image in self.images]) if self.files else self.tensors.get("pixels")
 
     @cached_property
     def images(self) -> list[Image.Image]:
-        if self.png:
-            return [png.decode(file) for file in self.png]
+        if self.files:
+            return [png.decode(file) for file in self.files]
         return [Image.fromarray(pixels) for pixels in self.tensors.get("pixels", ())]
 
     def torch(self) -> "dict[str, torch.Tensor]":
         """Every tensor, on the host; bf16 stays bf16."""
         from flowtick.device import to_torch
 
-        arrays = self.tensors | ({"pixels": self.pixels} if self.png else {})
+        arrays = self.tensors | ({"pixels": self.pixels} if self.files else {})
         return {name: to_torch(array) for name, array in arrays.items()}
 
     def save(self, path: str | os.PathLike[str]) -> None:

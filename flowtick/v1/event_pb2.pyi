@@ -115,7 +115,7 @@ global___Preview = Preview
 
 @typing.final
 class Image(google.protobuf.message.Message):
-    """Up to 256 KiB of an output's PNG file. Join the pieces of one output in order."""
+    """Up to 256 KiB of an output's file, in the format that output_type names. Join the pieces of one output in order."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

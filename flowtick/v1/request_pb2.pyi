@@ -128,7 +128,7 @@ class Request(google.protobuf.message.Message):
     seed: builtins.int
     """Output 0's seed, from which the others are derived. Drawn at random when unset."""
     output_type: builtins.str
-    """"png" (Image events), "pil" or "np" (the pixels tensor), or "latent" (the latents tensor)."""
+    """"png", "jpeg" or "webp" (Image events), "pil" or "np" (the pixels tensor), or "latent" (the latents tensor)."""
     strength: builtins.float
     """Image to image, and inpainting.
 

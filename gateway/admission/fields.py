@@ -133,7 +133,7 @@ def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Lim
     latent = ("latent",) if capabilities.latent_channels else ()
     choices = {
         "sde_type": SDE_TYPES,
-        "output_type": ("png", "pil", "np", *latent),
+        "output_type": ("png", "jpeg", "webp", "pil", "np", *latent),
         "solver": SOLVERS,
         "outputs": (*OUTPUTS, *conditioning_names(capabilities)),
     }

@@ -46,7 +46,7 @@ BAD = [
     ("think", {"think": True}),
     ("modalities", {"modalities": ["text"]}),
     ("image", {"image": np.zeros((8, 8, 3), np.uint8)}),
-    ("output_type", {"output_type": "jpeg"}),
+    ("output_type", {"output_type": "gif"}),
     ("outputs", {"outputs": ["all_logprobs"]}),
     ("sde_type", {"sde_type": "ode"}),
     ("lora_scale", {"lora_scale": 0.5}),

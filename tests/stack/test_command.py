@@ -81,7 +81,7 @@ def test_common_mistakes_get_one_plain_sentence_with_the_remedy(tmp_path, monkey
             (("serve", "--denoisers", 0), "at least 1"),
             (("generate", "a", "--server", f"127.0.0.1:{services.free_port()}"), "flowtick serve"),
             (("status", "--server", "nonsense"), "HOST:PORT"),
-            (("generate", "a", "-o", "out.jpg"), "out.png"),
+            (("generate", "a", "-o", "out.gif"), "out.png"),
             (("generate",), "a red circle"),
         ]:
             done = run(*arguments, cwd=tmp_path)

@@ -1,0 +1,28 @@
+"""JPEG and WebP files. They are smaller than PNGs, and carry neither the exact pixels nor the settings."""
+
+import io
+
+from PIL import Image
+
+from flowtick import images
+from flowtick.errors import invalid
+
+# The longest side that libjpeg and libwebp write.
+MAX_SIDES = {"jpeg": 65500, "webp": 16383}
+QUALITY = 95
+
+
+def check_size(kind: str, height: int, width: int) -> None:
+    if kind in MAX_SIDES and max(height, width) > MAX_SIDES[kind]:
+        raise invalid("output_type", f"a {kind} file holds at most {MAX_SIDES[kind]} pixels a side; ask for png")
+
+
+def encode(image: Image.Image, kind: str, warnings: list[str], quality: int = QUALITY) -> bytes:
+    file = io.BytesIO()
+    if kind == "jpeg":
+        if image.mode == "RGBA":
+            image = images.opaque(image, "a JPEG output", warnings)
+        image.save(file, "JPEG", quality=quality, subsampling=0)
+    else:
+        image.save(file, "WEBP", quality=quality)
+    return file.getvalue()
