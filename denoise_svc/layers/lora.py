@@ -1,6 +1,7 @@
 """LoRA adapters. They are applied beside the weights, never merged: in bf16 that would round a young policy away."""
 
 import itertools
+import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from flowtick.device import Placement
 from flowtick.pipeline import Job
 
 _serials = itertools.count()
+# Adapters may take one part in this many of a card's free memory.
+_CARD_SHARE = 8
 
 
 class _Part(NamedTuple):
@@ -33,6 +36,32 @@ class Up(NamedTuple):
     scaling: float
 
 
+class Residents:
+    """The adapters that have factors on the device. On a card, the least recently used make room for the others."""
+
+    def __init__(self, placement: Placement, budget: int | None = None) -> None:
+        self._on_card = placement.device.type != "cpu"
+        self._budget = placement.free_bytes() // _CARD_SHARE if budget is None else budget
+        # Their bytes there, from the least recently used to the most.
+        self._sizes = weakref.WeakKeyDictionary[Adapter, int]()
+
+    def use(self, adapter: "Adapter", arriving_bytes: int) -> None:
+        self._sizes[adapter] = self._sizes.pop(adapter, 0) + arriving_bytes
+        if not (arriving_bytes and self._on_card):
+            return
+        excess = sum(self._sizes.values()) - self._budget
+        for other in list(self._sizes)[:-1]:
+            if excess <= 0:
+                return
+            excess -= self._sizes.pop(other)
+            other.leave_device()
+
+    def clear(self) -> None:
+        for adapter in list(self._sizes):
+            adapter.leave_device()
+        self._sizes.clear()
+
+
 class Adapter:
     def __init__(
         self,
@@ -40,11 +69,13 @@ class Adapter:
         columns: Mapping[str, tuple[str, slice]],
         placement: Placement,
         kernels: Kernels | None = None,
+        residents: Residents | None = None,
     ) -> None:
         """`columns` gives, for each of the checkpoint's linear modules, the layer that holds it and its place there."""
         self.serial = next(_serials)
         self._placement = placement
         self._kernels = kernels or Kernels()
+        self._residents = residents
         self.layers: dict[str, list[_Part]] = {}
         self._on_device: dict[str, tuple[Linear, list[Up]]] = {}
         for module, one in factors.items():
@@ -56,6 +87,9 @@ class Adapter:
 
     def products(self, layer: str) -> tuple[Linear, list[Up]]:
         """A layer's one down product and its up products. They reach the device when first used."""
+        if self._residents:
+            arriving = [] if layer in self._on_device else self.layers[layer]
+            self._residents.use(self, sum(part.down.nbytes + part.up.nbytes for part in arriving))
         if layer not in self._on_device:
             upload = self._placement.upload
             parts = [part._replace(down=upload(part.down), up=upload(part.up)) for part in self.layers[layer]]

@@ -1,7 +1,6 @@
 """Any described family, on diffusers' own modules. With --exact, its arithmetic is the trainer kit's to the bit."""
 
 import dataclasses
-import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from denoise_svc.layers import kernels, lora_formats
 from denoise_svc.layers.adapted import AdaptedLinears
 from denoise_svc.layers.linear import Linear
-from denoise_svc.layers.lora import Adapter, Lora
+from denoise_svc.layers.lora import Adapter, Lora, Residents
 from denoise_svc.sampler import Call, Network, Sampler, Schedule, to_pixels
 from flowtick import parameters
 from flowtick import v1 as pb
@@ -51,7 +50,7 @@ class StockNetwork(Network[Context]):
         # A GPU's row-wise kernels are of no use to diffusers' blocks.
         self._kernels = _TorchKernels() if options.exact else kernels.choose(placement, options.eager or placement.cuda)
         self._linears = AdaptedLinears(self.transformer, self._linear, as_peft=options.exact)
-        self._adapters = weakref.WeakSet[Adapter]()
+        self._adapters = Residents(placement)
         self._host_copy = HostCopy(self.transformer, model.parts["vae"])
         # On a CPU a batch is no faster, and torch's kernels would round a row by its place in it.
         self.batched = placement.cuda and not (options.exact or placement.deterministic)
@@ -106,8 +105,7 @@ class StockNetwork(Network[Context]):
 
     def move(self, device: torch.device) -> None:
         self._linears.use(None, device)
-        for adapter in list(self._adapters):
-            adapter.leave_device()
+        self._adapters.clear()
         self._host_copy.move(device)
 
     def read_adapter(self, weights: Mapping[str, Tensor], config: pb.LoraConfig) -> Adapter:
@@ -116,9 +114,7 @@ class StockNetwork(Network[Context]):
         if self._exact:
             placement = dataclasses.replace(placement, dtype=_one_dtype(factors.values()))
         whole = {name: (name, slice(0, shape[0])) for name, shape in self._linears.shapes.items()}
-        adapter = Adapter(factors, whole, placement, self._kernels)
-        self._adapters.add(adapter)
-        return adapter
+        return Adapter(factors, whole, placement, self._kernels, self._adapters)
 
     def read_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return lora_formats.read_base(weights, self._shapes)

@@ -1,6 +1,5 @@
 """Qwen-Image on the packed transformer: how a tick's calls become passes of the model."""
 
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from denoise_svc.layers import kernels, lora_formats
-from denoise_svc.layers.lora import Adapter, Lora
+from denoise_svc.layers.lora import Adapter, Lora, Residents
 from denoise_svc.pipelines.qwen_image.layers import Layers
 from denoise_svc.pipelines.qwen_image.modulation import Modulation, Vectors
 from denoise_svc.pipelines.qwen_image.transformer import Input, Prompt, Transformer
@@ -46,12 +45,12 @@ class Context(NamedTuple):
 class PackedNetwork(Network[Context]):
     def __init__(self, checkpoint: Checkpoint, layers: Layers, options: DenoiserOptions) -> None:
         self._checkpoint = checkpoint
-        self._adapters = weakref.WeakSet[Adapter]()
         self.placement = layers.placement
         self.layers = layers
         self.transformer = Transformer(layers, options.attention)
         self.modulation = Modulation(layers)
         self.vae = Vae(checkpoint, self.placement, layers.kernels, options.vae_tile_above)
+        self._adapters = Residents(self.placement)
         self._vae_on_host = HostCopy(self.vae)
         self.numerics = self.transformer.numerics
         self.row_bytes = self.transformer.heads * self.transformer.head_dim * self.placement.dtype.itemsize
@@ -93,17 +92,15 @@ class PackedNetwork(Network[Context]):
     def move(self, device: torch.device) -> None:
         self.modulation.clear()
         self.transformer.image_rope.cache_clear()
-        for adapter in list(self._adapters):
-            adapter.leave_device()
+        self._adapters.clear()
         self.layers.move(device)
         self._vae_on_host.move(device)
 
     def read_adapter(self, weights: Mapping[str, Tensor], config: pb.LoraConfig) -> Adapter:
         columns = self.layers.columns()
         shapes = {module: self.layers.shapes[f"{module}.weight"] for module in columns}
-        adapter = Adapter(lora_formats.read(weights, config, shapes), columns, self.placement, self.layers.kernels)
-        self._adapters.add(adapter)
-        return adapter
+        factors = lora_formats.read(weights, config, shapes)
+        return Adapter(factors, columns, self.placement, self.layers.kernels, self._adapters)
 
     def read_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return lora_formats.read_base(weights, self.layers.shapes)
