@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from cachetools import LRUCache
 
@@ -24,7 +24,7 @@ class Cache:
         self._waiting: Counter[asyncio.Future[Tensors]] = Counter()
         self._hits = self._misses = 0
 
-    async def get(self, key: bytes, make: Callable[[], asyncio.Future[Tensors]]) -> Tensors:
+    async def get(self, key: bytes, make: Callable[[], Awaitable[Tensors]]) -> Tensors:
         if key in self._done:
             self._hits += 1
             return self._done[key]
@@ -32,7 +32,7 @@ class Cache:
             self._hits += 1
         else:
             self._misses += 1
-            self._making[key] = make()
+            self._making[key] = asyncio.ensure_future(make())
         self._waiting[future := self._making[key]] += 1
         try:
             tensors = await asyncio.shield(future)  # one caller's cancel must not reach the others

@@ -15,6 +15,7 @@ import torch
 from google.protobuf.empty_pb2 import Empty
 
 from encoder_svc.cache import Cache, Tensors
+from encoder_svc.turns import Turns
 from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
@@ -67,6 +68,7 @@ class Encoder:
         self._tokenising = Lanes("tokenizer")
         # A tokenizer keeps its truncation and padding between calls, so two threads must not share one.
         self._half_for_large = with_own_tokenizers(self._half)
+        self._turns = Turns()
         self._state = pb.StageState()
         self._active = 0
 
@@ -93,7 +95,7 @@ class Encoder:
             half = self._half_for_large if large else self._half
             prompts = await self._tokenising.run(large, self._prompts, half, job, warnings)
             for prefix, (key, prompt) in prompts.items():
-                made = await self._cache.get(key, partial(self._thread.call, self._encode, self._half, prompt))
+                made = await self._cache.get(key, partial(self._in_turn, job.request.priority, self._half, prompt))
                 reply.MergeFrom(pb.Conditioning(tensors={prefix + name: tensor for name, tensor in made.items()}))
         finally:
             self._active -= 1
@@ -127,6 +129,10 @@ class Encoder:
         salt = job.request.cache_salt if job.request.HasField("cache_salt") else None
         prompts = half.prompts(job, warnings).items()
         return {prefix: (hashlib.sha256(pickle.dumps((salt, prompt))).digest(), prompt) for prefix, prompt in prompts}
+
+    async def _in_turn(self, priority: int, half: EncoderHalf[Any], prompt: Any) -> Tensors:
+        async with self._turns.take(priority):
+            return await self._thread.call(self._encode, half, prompt)
 
     def _encode(self, half: EncoderHalf[Any], prompt: Any) -> Tensors:
         try:
