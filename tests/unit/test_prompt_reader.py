@@ -142,6 +142,15 @@ FAULTS = [
     ("p.json", '[\n"a",\n"b"\n"c"]', "line 4: is not valid JSON"),
     ("p.json", '["a", 7]', "line 1, item 2: 7 is not a prompt"),
     ("p.json", "[" * 5000, "line 1"),
+    ("p.jsonl", f'"a"\n{{"prompt": "b", "notes": {"[" * 5000}{"]" * 5000}}}', "line 2: is nested over 100 levels"),
+    ("p.jsonl", f'{{"prompt": "b", "notes": {"[" * 600}{"]" * 600}}}', "line 1: is nested over 100 levels"),
+    ("p.csv", f"prompt,extra_args\na,{'[' * 5000}{']' * 5000}", "line 2: extra_args"),
+    (
+        "p.jsonl",
+        json.dumps({"n": 1, "prompt": [{"role": "user", "content": "a"}] * 2}),
+        "line 1: prompt: .* one user turn",
+    ),
+    ("p.jsonl", json.dumps({"n": 1, "prompt": [{"role": "user", "content": [{"type": "image"}]}]}), "not text alone"),
     ("p.parquet", parquet({"prompt": ["a", None]}), "row 2: the prompt is empty"),
     ("p.parquet", parquet({"prompt": ["a"], "seed": [float(BIG)]}), "row 1: seed: .* may have been rounded"),
     ("p.parquet", parquet({"prompt": ["a"]})[:-9], "cannot be read as Parquet"),
@@ -209,6 +218,17 @@ def test_parquets_own_types_become_json(read):
     columns |= {"score": [float("nan")], "at": pyarrow.array([1], pyarrow.timestamp("ns"))}
     metadata = {"raw": "aGk=", "day": "2025-01-02", "score": None, "at": "1970-01-01 00:00:00.000000001"}
     assert read("p.parquet", parquet(columns)) == [({"prompt": "a", "seed": BIG}, metadata)]
+
+
+def test_of_a_chat_the_users_turn_is_the_prompt_and_a_note_tells_of_the_system_turn(folder):
+    def chat(text):
+        return [{"role": "system", "content": "Describe the image."}, {"role": "user", "content": text}]
+
+    columns = {"prompt": [chat("a sign"), chat("a door")], "negative_prompt": [chat(" ")[1:]] * 2}
+    (file := folder / "chat.parquet").write_bytes(parquet(columns | {"reward_model": [{"ground_truth": "x"}] * 2}))
+    rows, notes = reader.read(str(file))
+    assert [row.parameters for row in rows] == [{"prompt": p, "negative_prompt": " "} for p in ("a sign", "a door")]
+    assert [note for note in notes if "system turn" in note] == notes[:1] and "of prompt" in notes[0]
 
 
 def test_the_notes_say_what_each_column_did(folder):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from flowtick.batch.reader.rows import Columns, Misread, Record
+from flowtick.batch.reader.rows import TOO_DEEP, Columns, Misread, Record
 from flowtick.errors import quote
 
 _BETWEEN = re.compile(r"[\s,]*")
@@ -47,7 +47,7 @@ def _values(text: str, position: int) -> Iterator[tuple[int, int, Any]]:
         except (ValueError, RecursionError) as error:
             if text[start] == "[" and not nested:
                 list(_values(text, start + 1))  # which raises with the line of the item at fault
-            raise Misread(f"line {line}", str(error)) from None
+            raise Misread(f"line {line}", TOO_DEEP if isinstance(error, RecursionError) else str(error)) from None
         yield start, line, value
 
 

@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flowtick.batch.reader import cells
+from flowtick.batch.reader import cells, chat
 from flowtick.client import request
 from flowtick.errors import Error, invalid, quote
 from flowtick.parameters import TABLE
+
+_MAX_DEPTH = 100
+TOO_DEEP = f"is nested over {_MAX_DEPTH} levels deep; flatten it"
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,8 @@ class Columns:
             raise self.missing(record.place, record.values)
         if len(found) > 1:
             raise Misread(record.place, f"has both {quote(found[0])} and {quote(found[1])}; choose with --column")
+        if _too_deep(record.values):
+            raise Misread(record.place, TOO_DEEP)
         row, sources = Row(record.place, {}), dict[str, str]()
         for column, value in record.values.items():
             name = "prompt" if column == found[0] else self._parameter(column)
@@ -111,11 +116,26 @@ class Columns:
     def _set(self, row: Row, name: str, value: Any, from_table: bool) -> None:
         self._applied[name] = None
         try:
+            if name in ("prompt", "negative_prompt") and chat.is_chat(value):
+                note = f"the system turn of {name} is left out: the model uses its own template"
+                if len(value) > 1 and note not in self.notes:
+                    self.notes.append(note)
+                value = chat.user_turn(name, value)
             if (value := cells.parse(name, value, from_table, self._folder)) is not None:
                 request.build({name: value})
                 row.parameters[name] = value
         except Error as error:
             raise Misread(row.place, str(error)) from None
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        members = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for group in members for item in group if isinstance(item, dict | list | tuple)]
+        if not level:
+            return False
+    return True
 
 
 def _as_json(value: Any) -> Any:
