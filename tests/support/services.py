@@ -16,6 +16,7 @@ import flowtick
 
 ROOT = Path(__file__).parents[2]
 FAULTY = "--pipeline=tests.support.faulty:Faulty"
+COMMAND = sys.executable, "-m", "flowtick"
 
 
 class Service:
