@@ -1,11 +1,12 @@
-"""The manual's examples run, its links lead somewhere, and it names every parameter and limit."""
+"""The manual's examples run as pasted, its links lead somewhere, and it names every parameter and limit."""
 
 import dataclasses
 import re
+import subprocess
+import sys
 
 import pytest
 
-import flowtick
 from flowtick.options import Limits
 from flowtick.parameters import FIELDS
 from tests.support.services import ROOT
@@ -17,18 +18,36 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
 )
-def test_the_examples_run(page, client, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    scope = {"flowtick": flowtick, "client": client}
-    for example in EXAMPLE.findall(page.read_text()):
-        exec(compile(example, page.name, "exec"), scope)
-    assert not client.status().asleep and not client.status().adapters
+def test_a_pages_examples_run_in_order_with_nothing_supplied(page, tmp_path):
+    script = "\n".join(EXAMPLE.findall(page.read_text()))
+    ended = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr[-4000:]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_walk_through_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.(?:py|proto)|[\w/]+/)`", (ROOT / "docs/architecture.md").read_text())
+    folders = ("protos", "gateway", "encoder_svc", "denoise_svc", "flowtick", "tests", "tools")
+    paths = [
+        f"/{path.relative_to(ROOT)}" for folder in folders for path in [ROOT / folder, *(ROOT / folder).rglob("*")]
+    ]
+    assert named and [name for name in named if not any(path.endswith("/" + name.rstrip("/")) for path in paths)] == []
 
 
 def test_every_parameter_and_limit_is_described():

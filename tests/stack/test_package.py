@@ -1,6 +1,7 @@
 """The wheel and a git URL, each installed outside the checkout, beside this environment's dependencies."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -27,7 +28,7 @@ def test_the_wheel_holds_the_protos_the_types_and_the_data(wheel):
     names = set(zipfile.ZipFile(wheel).namelist())
     assert {f"flowtick/{path.relative_to(ROOT)}" for path in ROOT.glob("protos/**/*.proto")} <= names
     assert {"flowtick/py.typed", "flowtick/v1/request_pb2.pyi", "flowtick/batch/sheet.html"} <= names
-    assert {Path(name).name for name in names} >= {"kernels.c", "product.c", "system_prompt.txt", "NOTICE"}
+    assert {Path(name).name for name in names} >= {"kernels.c", "product.c", "system_prompt.txt", "LICENSE", "NOTICE"}
     assert wheel.stat().st_size < 15e6 and not any(name.startswith(("tests", "tools")) for name in names)
 
 
@@ -50,5 +51,39 @@ def test_an_installed_package_draws_from_another_folder(request, source, tmp_pat
     )
     assert where.startswith(str(venv))
     command = [venv / "bin/flowtick", "generate", "a red circle", "-o", "out.png", "--seed=0"]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    assert Scene("red", "circle").accepts(judge(np.asarray(Image.open(tmp_path / "out.png"))))
+
+
+def test_the_readmes_few_packages_are_all_that_a_client_needs(wheel, client, tmp_path):
+    packages = re.search(r"--no-deps \.\npip install (.*)", (ROOT / "README.md").read_text())[1].split()
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv"], check=True)
+    install = [*PIP, "--python", venv / "bin/python", "install", "--no-compile", "-c", ROOT / "constraints.txt"]
+    subprocess.run([*install, *packages], check=True)
+    subprocess.run([*install, "--no-deps", wheel], check=True)
+    assert not list(venv.glob("lib/*/site-packages/torch"))
+    script = f"""
+import flowtick, numpy
+client = flowtick.Client({client.address!r})
+layer = "transformer_blocks.0.attn.to_q"
+ones = numpy.ones((2, 96), "float32")
+client.load_adapter("alone", {{layer + ".lora_A.weight": ones, layer + ".lora_B.weight": 0 * ones.T}})
+group = client.rollout("a red circle", num_inference_steps=4, adapter="alone")
+client.unload_adapter("alone")
+group.save("group.safetensors")
+flowtick.contact_sheet(flowtick.load("group.safetensors"), "sheet.html")
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    subprocess.run([venv / "bin/python", "-c", script], cwd=tmp_path, env=environment, check=True)
+    command = [
+        venv / "bin/flowtick",
+        "generate",
+        "a red circle",
+        "-o",
+        "out.png",
+        "--seed=0",
+        "--server",
+        client.address,
+    ]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True)
     assert Scene("red", "circle").accepts(judge(np.asarray(Image.open(tmp_path / "out.png"))))
