@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from denoise_svc.layers import attention, lora_formats
 from denoise_svc.layers.kernels import Kernels
 from denoise_svc.layers.linear import Linear
-from denoise_svc.layers.lora import Adapter, Lora
+from denoise_svc.layers.lora import Adapter, Lora, Scaled
 from denoise_svc.pipelines.qwen_image.layers import Layers
 from denoise_svc.pipelines.qwen_image.modulation import Modulation
 from denoise_svc.pipelines.qwen_image.transformer import Input, Transformer
@@ -121,7 +121,7 @@ def _lora(layers: Layers, rank: int) -> Lora:
     adapter = Adapter(lora_formats.read(weights, pb.LoraConfig(), shapes), columns, layers.placement)
     for layer in adapter.layers:
         adapter.products(layer)
-    return Lora(adapter, 1.0)
+    return Lora((Scaled(adapter, 1.0),))
 
 
 def row(name: str, launches: list[Launch]) -> str:

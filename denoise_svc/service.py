@@ -1,7 +1,6 @@
 """The Denoiser service: jobs in, events out. Copies, PNG files and messages are made here, off the model's thread."""
 
 import asyncio
-import dataclasses
 import os
 import time
 from collections.abc import AsyncIterator
@@ -91,7 +90,7 @@ class Denoiser:
         message = (await read_request(context, pb.Job))[0]
         await context.send_initial_metadata(ACCEPTED)
         job, memory = await self._measure(message)
-        job = dataclasses.replace(job, adapter=self._weights.adapter_for(message.weights))
+        job = job.with_adapters(self._weights.adapters_for(message.weights))
         ticket = Ticket(message.request_id, job, memory)
         weights_version = message.weights_version
         del message  # the job has its own copy of the tensors

@@ -19,6 +19,7 @@ from denoise_svc.intake import Intake
 from denoise_svc.runner import Runner, Watched
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid, unavailable
+from flowtick.parameters import adapter_ids
 from flowtick.service.upload import Incoming
 
 _UPDATE_ID = re.compile(r"[0-9a-f]{32}")
@@ -44,12 +45,12 @@ class HeldWeights:
         state.MergeFrom(self._state)
         return state
 
-    def adapter_for(self, key: pb.WeightsKey) -> Any:
-        """A job's adapter or None, if this replica holds the weights that the job must run on."""
-        stale = key.base_id != self._state.base_id or key.adapter_id not in ("", *self._adapters)
+    def adapters_for(self, key: pb.WeightsKey) -> list[Any]:
+        """A job's adapters, if this replica holds the weights that the job must run on."""
+        stale = key.base_id != self._state.base_id or not self._adapters.keys() >= set(adapter_ids(key))
         if stale or self.draining or self._state.asleep:
             raise unavailable("this replica holds other weights than the job's, or is asleep")
-        return self._adapters.get(key.adapter_id)
+        return [self._adapters[update] for update in adapter_ids(key)]
 
     async def receive(self, upload: Incoming) -> list[str]:
         """Check and keep an update. Returns the checkpoint's names for the tensors of a base update."""

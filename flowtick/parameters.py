@@ -112,6 +112,8 @@ TABLE = {
     "temperature": Field(Role.WRITING),
     "adapter": Field(Role.WEIGHTS),
     "lora_scale": Field(Role.WEIGHTS),
+    "adapters": Field(Role.WEIGHTS, late=True),
+    "lora_scales": Field(Role.WEIGHTS, late=True),
     "timeout": Field(Role.DELIVERY, METHODS, universal=True),
     "progress": Field(Role.DELIVERY, METHODS, universal=True),
     "preview_every": Field(Role.DELIVERY),
@@ -146,6 +148,8 @@ _ON_REQUEST = ("pixels", "latents", "all_means", "all_stds", "all_velocities")
 # The sampler's tensors that `outputs` may name. It may name a prompt's too.
 OUTPUTS = ("all_latents", "all_next_latents", "all_log_probs", "all_timesteps", "nodes", *_ON_REQUEST)
 TRAJECTORY = ("trajectory_latents", "trajectory_timesteps", "trajectory_decoded")
+# Python keywords that also take a list, and the fields that hold it.
+PLURALS = {"adapter": "adapters", "lora_scale": "lora_scales"}
 _BLANK = pb.Request()
 
 
@@ -171,7 +175,25 @@ def keywords(request: pb.Request) -> dict[str, Any]:
         if field.name == "extra_args":
             value = MessageToDict(value)
         values[field.name] = value if isinstance(value, str | int | float | dict) else list(value)
+    for keyword, plural in PLURALS.items():
+        if plural in values:
+            values[keyword] = values.pop(plural)
     return values
+
+
+def adapter_names(request: pb.Request) -> list[str]:
+    return [request.adapter] if request.HasField("adapter") else list(request.adapters)
+
+
+def lora_scales(request: pb.Request) -> list[float]:
+    """One for each adapter of an admitted request."""
+    if request.HasField("adapter"):
+        return [request.lora_scale]
+    return list(request.lora_scales) or [1.0] * len(request.adapters)
+
+
+def adapter_ids(key: pb.WeightsKey) -> list[str]:
+    return [key.adapter_id] if key.adapter_id else list(key.adapter_ids)
 
 
 def has_negative(request: pb.Request) -> bool:

@@ -12,7 +12,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -41,6 +41,13 @@ class Job:
     conditioning: Mapping[str, torch.Tensor] = field(default_factory=dict)
     # What `read_adapter` made of the request's adapter.
     adapter: Any = None
+    # The same for each of `adapters`, in a pipeline that takes that parameter.
+    adapters: Sequence[Any] = ()
+
+    def with_adapters(self, adapters: Sequence[Any]) -> "Job":
+        if self.request.HasField("adapter"):
+            return replace(self, adapter=adapters[0])
+        return replace(self, adapters=adapters)
 
 
 @dataclass(eq=False, kw_only=True)

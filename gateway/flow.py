@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid, unavailable
-from flowtick.parameters import BULKY, PROMPTS, given, stop_step, without
+from flowtick.parameters import BULKY, PROMPTS, adapter_ids, given, stop_step, without
 from gateway import conditioning
 from gateway.admission import Admitted
 from gateway.budget import Charge
@@ -111,7 +111,7 @@ class Flow:
             if not weighted:
                 return _awake(held)
             key = self._updates.key(job.request)
-            return _awake(held) and held.base_id == key.base_id and key.adapter_id in ("", *held.adapters.values())
+            return _awake(held) and held.base_id == key.base_id and {*adapter_ids(key)} <= {*held.adapters.values()}
 
         async def attempt(lease: Lease) -> pb.Result:
             nonlocal forwarded
@@ -144,6 +144,7 @@ class Flow:
         job.weights_version = self._updates.state.weights_version
         if job.weights.adapter_id:
             self._result.adapter_version = self._updates.version_of(job.weights.adapter_id)
+        self._result.adapter_versions[:] = map(self._updates.version_of, job.weights.adapter_ids)
 
     async def _send_conditioning(self) -> None:
         arrays, left_out = conditioning.returned(self._job, await self._stages.denoisers.capabilities())

@@ -16,6 +16,7 @@ import grpc
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid, quote
 from flowtick.options import Limits
+from flowtick.parameters import adapter_names
 from flowtick.service.logs import log
 from flowtick.service.upload import Incoming
 from gateway.admission.fields import check_method
@@ -54,11 +55,13 @@ class Updates:
 
     def key(self, request: pb.Request) -> pb.WeightsKey:
         """The weights that a request would run on now."""
-        adapter = self._adapter("adapter", request.adapter) if request.HasField("adapter") else ""
+        adapters = [self._adapter("adapter", name) for name in adapter_names(request)]
         for update in self._store.damaged:
-            if update == adapter or update in self.state.base.values():
+            if update in adapters or update in self.state.base.values():
                 raise Error(self._store.explain_damage(update), grpc.StatusCode.DATA_LOSS)
-        return pb.WeightsKey(base_id=self.state.base_id, adapter_id=adapter)
+        if request.HasField("adapter"):
+            return pb.WeightsKey(base_id=self.state.base_id, adapter_id=adapters[0])
+        return pb.WeightsKey(base_id=self.state.base_id, adapter_ids=adapters)
 
     def version_of(self, update: str) -> int:
         return self._store.records[update].version

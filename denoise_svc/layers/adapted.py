@@ -1,13 +1,13 @@
 """LoRAs on a model that is not ours: its linear layers are wrapped, and take each pass's adapter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from denoise_svc.layers.linear import Linear
-from denoise_svc.layers.lora import Lora
+from denoise_svc.layers.lora import Lora, Scaled
 
 
 class InPlace(NamedTuple):
@@ -25,21 +25,21 @@ class InPlace(NamedTuple):
 
 
 class AsPeft(NamedTuple):
-    """The update, rounded where peft rounds it: in the adapter's dtype, and once more to the layer's."""
+    """The update, rounded where peft rounds it: in the adapter's dtype, and after the last one to the layer's."""
 
     down: Linear
     up: Linear
     scale: float
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return (y + self.up(self.down(x.to(self.down.weight.dtype))) * self.scale).to(y.dtype)
+        return y + self.up(self.down(x.to(self.down.weight.dtype))) * self.scale
 
 
 class AdaptedLinear(nn.Module):
     def __init__(self, base: Linear) -> None:
         super().__init__()
         self.base = base
-        self.update: InPlace | AsPeft | None = None
+        self.updates: tuple[InPlace | AsPeft, ...] = ()
 
     @property
     def weight(self) -> Tensor:
@@ -48,14 +48,17 @@ class AdaptedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.base(x)
-        return y if self.update is None else self.update.add(x, y)
+        dtype = y.dtype
+        for update in self.updates:
+            y = update.add(x, y)
+        return y.to(dtype)
 
 
 class AdaptedLinears:
     def __init__(self, model: nn.Module, make: Callable[[Tensor, Tensor | None], Linear], as_peft: bool) -> None:
         """Replace each of the model's linear layers by the one that `make` gives for its weight and bias."""
         self._as_peft = as_peft
-        self._in_use: tuple[int, float] | None = None
+        self._in_use: Hashable = None
         self.layers: dict[str, AdaptedLinear] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
@@ -65,21 +68,21 @@ class AdaptedLinears:
             model.set_submodule(name, self.layers[name])
 
     def use(self, lora: Lora | None, device: torch.device) -> None:
-        """Apply this adapter, or none, in the calls that follow."""
+        """Apply these adapters, or none, in the calls that follow."""
         key = lora.key if lora else None
         if key == self._in_use:
             return
-        updates = self._updates(lora, device) if lora else {}
+        each = [self._updates(term, device) for term in lora.terms] if lora else []
         for name, layer in self.layers.items():
-            layer.update = updates.get(name)
+            layer.updates = tuple(updates[name] for updates in each if name in updates)
         self._in_use = key
 
-    def _updates(self, lora: Lora, device: torch.device) -> dict[str, InPlace | AsPeft]:
+    def _updates(self, term: Scaled, device: torch.device) -> dict[str, InPlace | AsPeft]:
         updates: dict[str, InPlace | AsPeft] = {}
         scales: dict[float, Tensor] = {}
-        for name in lora.adapter.layers:
-            down, (up,) = lora.adapter.products(name)
-            scale = up.scaling * lora.scale
+        for name in term.adapter.layers:
+            down, (up,) = term.adapter.products(name)
+            scale = up.scaling * term.scale
             if self._as_peft:
                 updates[name] = AsPeft(down, up.linear, scale)
                 continue

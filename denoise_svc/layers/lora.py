@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from denoise_svc.layers.kernels import Kernels
 from denoise_svc.layers.linear import Linear
 from denoise_svc.layers.lora_formats import Factors
+from flowtick import parameters
 from flowtick.device import Placement
 from flowtick.pipeline import Job
 
@@ -129,25 +130,45 @@ def _joined(parts: list[_Part]) -> _Part:
     return _Part(columns, _stacked_down(parts), torch.block_diag(*(part.up for part in parts)), parts[0].scaling)
 
 
-class Lora(NamedTuple):
+class Scaled(NamedTuple):
     """An adapter at a request's strength."""
 
     adapter: Adapter
     scale: float
 
-    @classmethod
-    def of(cls, job: Job) -> "Lora | None":
-        return cls(job.adapter, job.request.lora_scale) if job.adapter and job.request.lora_scale else None
-
-    @property
-    def key(self) -> tuple[int, float]:
-        """For caches, which must not keep the adapter alive. No later adapter has the same one."""
-        return self.adapter.serial, self.scale
-
-    def add(self, layer: str, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    def add(self, layer: str, x: torch.Tensor, y: torch.Tensor) -> None:
         """Add the adapter's part to `y`, the layer's own output for `x`."""
         down, ups = self.adapter.products(layer)
         hidden = down(x)
         for up in ups:
             up.linear.accumulate(hidden[:, up.ranks], y[:, up.columns], up.scaling * self.scale)
+
+
+class Lora(NamedTuple):
+    """A request's adapters, which add their parts in this order."""
+
+    terms: tuple[Scaled, ...]
+
+    @classmethod
+    def of(cls, job: Job) -> "Lora | None":
+        adapters = [job.adapter] if job.adapter else job.adapters
+        scaled = map(Scaled, adapters, parameters.lora_scales(job.request))
+        terms = tuple(term for term in scaled if term.scale)
+        return cls(terms) if terms else None
+
+    @property
+    def key(self) -> Hashable:
+        """For caches, which must not keep an adapter alive. No later adapter has the same one."""
+        return tuple((term.adapter.serial, term.scale) for term in self.terms)
+
+    @property
+    def layers(self) -> set[str]:
+        return {layer for term in self.terms for layer in term.adapter.layers}
+
+    def on(self, layer: str) -> list[Scaled]:
+        return [term for term in self.terms if layer in term.adapter.layers]
+
+    def add(self, layer: str, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        for term in self.on(layer):
+            term.add(layer, x, y)
         return y

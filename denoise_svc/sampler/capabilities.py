@@ -13,7 +13,7 @@ _SERVED = {
     *("noise_level", "sde_type", "sde_window_size", "sde_window_range", "sde_steps", "sde_branches", "tail_steps"),
     *("share_initial_noise", "logprobs", "include_logprob_normalizer", "outputs"),
     *("latents", "start_step", "stop_step", "return_trajectory_latents", "return_trajectory_decoded"),
-    *("adapter", "lora_scale", "preview_every"),
+    *("adapter", "lora_scale", "adapters", "lora_scales", "preview_every"),
 }
 _WITH_TOKEN_IDS = {"prompt_token_ids", "prompt_mask", "negative_prompt_mask"}
 _DEFAULTS = pb.Request(

@@ -96,7 +96,8 @@ class BatchRun:
 
     def _made_by_current(self, index: int, result: Result) -> bool:
         versions = {adapter.name: adapter.version for adapter in self._status.adapter_details}
-        if result.adapter_version != versions.get(self._plan.adapter(index) or ""):
+        used = result.adapter_version if isinstance(result.adapter_version, list) else [result.adapter_version]
+        if used != ([versions.get(name) for name in self._plan.adapters_of(index)] or [None]):
             return False
         return self._status.base_version <= result.weights_version <= self._status.weights_version
 

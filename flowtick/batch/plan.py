@@ -16,7 +16,7 @@ from flowtick.batch.reader.rows import Row
 from flowtick.client import request as requests
 from flowtick.client.blocking import Client
 from flowtick.errors import Error, invalid
-from flowtick.parameters import BULKY, DELIVERY, keywords, without
+from flowtick.parameters import BULKY, DELIVERY, adapter_names, keywords, without
 
 _MOST_BAD_ROWS = 20
 
@@ -47,12 +47,13 @@ class Plan:
             flags["seed"] = int(mixed.generate_state(1)[0]) if index else seed
         return flags | own
 
-    def adapter(self, index: int) -> str | None:
-        return self.rows[index].parameters.get("adapter", self.flags.get("adapter"))
+    def adapters_of(self, index: int) -> list[str]:
+        given = self.flags | self.rows[index].parameters
+        return adapter_names(requests.build({name: given.get(name) for name in ("adapter", "adapters")}))
 
     def adapters(self) -> set[str]:
         """The names of those that any row uses."""
-        return {name for name in map(self.adapter, range(len(self.rows))) if name}
+        return {name for index in range(len(self.rows)) for name in self.adapters_of(index)}
 
     def settings(self) -> dict[str, Any]:
         """Equal for equal requests, whichever format the rows came in."""

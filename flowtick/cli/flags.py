@@ -14,7 +14,7 @@ from flowtick import options
 from flowtick import v1 as pb
 from flowtick.cli.terminal import say
 from flowtick.errors import invalid
-from flowtick.parameters import FIELDS, TENSORS, is_list
+from flowtick.parameters import FIELDS, PLURALS, TENSORS, is_list
 
 # The flags of `flowtick serve` that shape a stack which a command starts for itself.
 _STACK: dict[type[options.Options], tuple[str, ...]] = {
@@ -29,7 +29,7 @@ def add_parameters(parser: argparse.ArgumentParser, without: tuple[str, ...] = (
     group = parser.add_argument_group("parameters")
     comments = json.loads((Path(pb.__file__).parent / "request_help.json").read_text(encoding="utf-8"))
     for name, field in FIELDS.items():
-        if name in ("prompt", "progress", "preview_every", *without):
+        if name in ("prompt", "progress", "preview_every", *PLURALS.values(), *without):
             continue
         kind = _TYPES.get(field.type, str)
         how: dict[str, Any] = {"type": kind, "metavar": kind.__name__.upper()}
@@ -44,11 +44,15 @@ def add_parameters(parser: argparse.ArgumentParser, without: tuple[str, ...] = (
         elif is_list(name):
             how |= {"nargs": "+"}
         text = comments[name].replace("%", "%%") or f"As --{name.removeprefix('negative_').replace('_', '-')}."
+        if name in PLURALS:
+            how |= {"action": "append"}
+            text += " Repeat it for several."
         group.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, help=text, **how)
 
 
 def parameters(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if name in FIELDS and value is not None}
+    given = {name: value for name, value in flags.items() if name in FIELDS and value is not None}
+    return given | {name: given[name][0] for name in PLURALS if len(given.get(name, ())) == 1}
 
 
 def _array(path: str) -> Any:

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
@@ -20,6 +20,7 @@ from flowtick.errors import Error
 from flowtick.options import DEFAULT_ADDRESS
 from flowtick.service.channels import Peer
 from flowtick.v1.gateway_pb2_grpc import GatewayStub
+from flowtick.v1.keywords import GenerateKeywords, RolloutKeywords
 
 
 class AsyncClient:
@@ -40,16 +41,16 @@ class AsyncClient:
         self._closed = False
         self._uploads: set[Any] = set()
 
-    async def generate(self, prompt: str | None = None, **parameters: Any) -> Result:
+    async def generate(self, prompt: str | None = None, **parameters: Unpack[GenerateKeywords]) -> Result:
         return await self._result("Generate", {"prompt": prompt, **parameters})
 
-    async def rollout(self, prompt: str | None = None, **parameters: Any) -> Result:
+    async def rollout(self, prompt: str | None = None, **parameters: Unpack[RolloutKeywords]) -> Result:
         return await self._result("Rollout", {"prompt": prompt, **parameters})
 
-    async def encode(self, prompt: str | None = None, **parameters: Any) -> Result:
+    async def encode(self, prompt: str | None = None, **parameters: Unpack[GenerateKeywords]) -> Result:
         return await self._result("Encode", {"prompt": prompt, **parameters})
 
-    def stream(self, prompt: str | None = None, **parameters: Any) -> AsyncGenerator[Event, None]:
+    def stream(self, prompt: str | None = None, **parameters: Unpack[RolloutKeywords]) -> AsyncGenerator[Event, None]:
         """Use with `async for`; `aclose()` cancels the request."""
         return self._events(calls.Call(None, {"prompt": prompt, **parameters}, self.address, self._queue_wait))
 

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
@@ -19,6 +19,7 @@ from flowtick.errors import Error
 from flowtick.options import DEFAULT_ADDRESS
 from flowtick.service.channels import Peer
 from flowtick.v1.gateway_pb2_grpc import GatewayStub
+from flowtick.v1.keywords import GenerateKeywords, RolloutKeywords
 
 
 class _Switch:
@@ -117,19 +118,19 @@ class Client:
         self._channel = self._peer.open(grpc)
         self._stub = GatewayStub(self._channel)
 
-    def generate(self, prompt: str | None = None, **parameters: Any) -> Result:
+    def generate(self, prompt: str | None = None, **parameters: Unpack[GenerateKeywords]) -> Result:
         """Images, text or both."""
         return self._stream("Generate", {"prompt": prompt, **parameters}).result()
 
-    def rollout(self, prompt: str | None = None, **parameters: Any) -> Result:
+    def rollout(self, prompt: str | None = None, **parameters: Unpack[RolloutKeywords]) -> Result:
         """A group of images with their trajectories and log-probs."""
         return self._stream("Rollout", {"prompt": prompt, **parameters}).result()
 
-    def encode(self, prompt: str | None = None, **parameters: Any) -> Result:
+    def encode(self, prompt: str | None = None, **parameters: Unpack[GenerateKeywords]) -> Result:
         """`prompt_embeds` and `prompt_embeds_mask`, and those of the negative prompt if one is given."""
         return self._stream("Encode", {"prompt": prompt, **parameters}).result()
 
-    def stream(self, prompt: str | None = None, **parameters: Any) -> Stream:
+    def stream(self, prompt: str | None = None, **parameters: Unpack[RolloutKeywords]) -> Stream:
         """The events of `generate`, or of `rollout` if any parameter belongs to that alone."""
         return self._stream(None, {"prompt": prompt, **parameters})
 

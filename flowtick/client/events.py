@@ -90,7 +90,11 @@ class Collector:
             peak_memory_mb=summary.peak_memory_mb,
             weights_version=summary.weights_version,
             request_id=summary.request_id,
-            adapter_version=summary.adapter_version if summary.HasField("adapter_version") else None,
+            adapter_version=_adapter_version(summary),
             pipeline=summary.pipeline,
             left_out=list(summary.left_out),
         )
+
+
+def _adapter_version(summary: pb.Result) -> int | list[int] | None:
+    return summary.adapter_version if summary.HasField("adapter_version") else list(summary.adapter_versions) or None

@@ -15,7 +15,7 @@ from PIL import Image
 from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.errors import invalid, quote
-from flowtick.parameters import FIELDS, TENSORS, is_list
+from flowtick.parameters import FIELDS, PLURALS, TENSORS, is_list
 
 _BITS = {FieldDescriptor.TYPE_INT32: 32, FieldDescriptor.TYPE_INT64: 64}
 # Protobuf reads 100 levels of messages, and each level of a dict takes three.
@@ -43,6 +43,8 @@ def build(parameters: Mapping[str, Any]) -> pb.Request:
             request.mask_image = _image(name, value)
         elif name == "extra_args":
             request.extra_args.update(_extra_args(value))
+        elif name in PLURALS and isinstance(_plain(value), list | tuple):
+            getattr(request, PLURALS[name]).extend(_scalar(name, item) for item in _plain(value))
         elif is_list(name):
             getattr(request, name).extend(_scalar(name, item) for item in _items(name, value))
         else:

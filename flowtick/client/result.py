@@ -52,8 +52,8 @@ class Result:
     peak_memory_mb: float = 0.0
     weights_version: int = 0
     request_id: str = ""
-    # What `load_adapter` returned for the request's adapter; None without one.
-    adapter_version: int | None = None
+    # What `load_adapter` returned for the request's adapter, or for each of a list; None without one.
+    adapter_version: int | list[int] | None = None
     pipeline: str = ""
     # The prompts' tensors that the model read, and that `outputs` did not name.
     left_out: list[str] = field(default_factory=list)

@@ -179,6 +179,7 @@ class Result(google.protobuf.message.Message):
     ADAPTER_VERSION_FIELD_NUMBER: builtins.int
     PIPELINE_FIELD_NUMBER: builtins.int
     LEFT_OUT_FIELD_NUMBER: builtins.int
+    ADAPTER_VERSIONS_FIELD_NUMBER: builtins.int
     text: builtins.str
     finish_reason: builtins.str
     """Why the text ended: "stop" (an end token), "think_end" (</think>) or "length" (max_tokens).
@@ -217,6 +218,10 @@ class Result(google.protobuf.message.Message):
     def left_out(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The prompts' tensors that the model read, and that `outputs` did not name."""
 
+    @property
+    def adapter_versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """What LoadAdapter returned for each of the request's `adapters`."""
+
     def __init__(
         self,
         *,
@@ -234,9 +239,10 @@ class Result(google.protobuf.message.Message):
         adapter_version: builtins.int | None = ...,
         pipeline: builtins.str = ...,
         left_out: collections.abc.Iterable[builtins.str] | None = ...,
+        adapter_versions: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "parameters", b"parameters", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "finish_reason", b"finish_reason", "left_out", b"left_out", "parameters", b"parameters", "peak_memory_mb", b"peak_memory_mb", "pipeline", b"pipeline", "request_id", b"request_id", "sde_steps", b"sde_steps", "seeds", b"seeds", "sigmas", b"sigmas", "stage_durations", b"stage_durations", "text", b"text", "warnings", b"warnings", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "adapter_versions", b"adapter_versions", "finish_reason", b"finish_reason", "left_out", b"left_out", "parameters", b"parameters", "peak_memory_mb", b"peak_memory_mb", "pipeline", b"pipeline", "request_id", b"request_id", "sde_steps", b"sde_steps", "seeds", b"seeds", "sigmas", b"sigmas", "stage_durations", b"stage_durations", "text", b"text", "warnings", b"warnings", "weights_version", b"weights_version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_version", b"_adapter_version"]) -> typing.Literal["adapter_version"] | None: ...
     @typing.overload

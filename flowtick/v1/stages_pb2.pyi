@@ -83,17 +83,23 @@ class WeightsKey(google.protobuf.message.Message):
 
     BASE_ID_FIELD_NUMBER: builtins.int
     ADAPTER_ID_FIELD_NUMBER: builtins.int
+    ADAPTER_IDS_FIELD_NUMBER: builtins.int
     base_id: builtins.str
     """StageState.base_id."""
     adapter_id: builtins.str
     """The adapter's update ID, or empty."""
+    @property
+    def adapter_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those of a request with `adapters`, in their order."""
+
     def __init__(
         self,
         *,
         base_id: builtins.str = ...,
         adapter_id: builtins.str = ...,
+        adapter_ids: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_id", b"adapter_id", "base_id", b"base_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_id", b"adapter_id", "adapter_ids", b"adapter_ids", "base_id", b"base_id"]) -> None: ...
 
 global___WeightsKey = WeightsKey
 

@@ -13,6 +13,7 @@ from flowtick.options import Limits
 from flowtick.parameters import (
     FIELDS,
     OUTPUTS,
+    PLURALS,
     SDE_TYPES,
     SOLVERS,
     TABLE,
@@ -26,6 +27,7 @@ from flowtick.parameters import (
 # False asks for nothing, so any pipeline can honour it.
 _SWITCHES = ("think", "return_trajectory_latents", "return_trajectory_decoded")
 _REMEDIES = {"think": "start the stack with --thinker", "modalities": "text needs a stack with --thinker"}
+_KEYWORDS = {plural: keyword for keyword, plural in PLURALS.items()}
 # Far above any use, and far below where fp32 overflows.
 _LARGEST_SCALE = 1e6
 _YEAR = 366 * 24 * 3600
@@ -70,7 +72,7 @@ def check_supported(method: str, request: pb.Request, capabilities: pb.Capabilit
             continue
         if name not in taken:
             remedy = capabilities.remedies.get(name) or _REMEDIES.get(name, "leave it out")
-            raise invalid(name, f"is not supported by {pipeline}; {remedy}")
+            raise invalid(_KEYWORDS.get(name, name), f"is not supported by {pipeline}; {remedy}")
         if method not in TABLE[name].methods:
             raise invalid(
                 name, f"has no part in {method}; {'call rollout' if method == 'generate' else 'leave it out'}"
@@ -81,8 +83,7 @@ def check_supported(method: str, request: pb.Request, capabilities: pb.Capabilit
         raise invalid(
             "modalities", f"must be {' or '.join(map(str, offered))}, not {quote(request.modalities)}{remedy}"
         )
-    if request.HasField("lora_scale") and not request.HasField("adapter"):
-        raise invalid("lora_scale", "scales an adapter; give `adapter` too")
+    _check_adapters(request)
     _check_extra_args(request.extra_args, capabilities.defaults.extra_args)
 
 
@@ -90,6 +91,23 @@ def check_method(method: str, capabilities: pb.Capabilities) -> None:
     if method not in capabilities.methods:
         offered = ", ".join(capabilities.methods)
         raise invalid("method", f"the {capabilities.pipeline} pipeline has no {method}; it offers {offered}")
+
+
+def _check_adapters(request: pb.Request) -> None:
+    names, scales = request.adapters, request.lora_scales
+    if names and request.HasField("adapter"):
+        raise invalid("adapters", "was given with adapter; give one of them")
+    if len(set(names)) < len(names):
+        raise invalid("adapter", f"{quote(list(names))} names one twice; name it once, with the sum of its scales")
+    if not (scales or request.HasField("lora_scale")):
+        return
+    if not (names or request.HasField("adapter")):
+        raise invalid("lora_scale", "scales an adapter; give `adapter` too")
+    if len(scales) != len(names) or (names and request.HasField("lora_scale")):
+        remedy = f"give a list of {len(names)}, one for each" if names else "give one number for the one adapter"
+        raise invalid("lora_scale", f"does not match `adapter`; {remedy}")
+    if not all(abs(scale) <= _LARGEST_SCALE for scale in scales):
+        raise invalid("lora_scale", f"must each be from {-_LARGEST_SCALE:g} to {_LARGEST_SCALE:g}")
 
 
 def _check_extra_args(asked: struct_pb2.Struct, declared: struct_pb2.Struct) -> None:

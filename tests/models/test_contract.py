@@ -6,7 +6,8 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from peft import get_peft_model_state_dict
+from diffusers.utils import set_weights_and_activate_adapters
+from peft import LoraConfig, get_peft_model_state_dict
 
 import flowtick
 from flowtick import training
@@ -115,6 +116,30 @@ def test_a_lora_equals_pefts_and_the_kits_drift_is_under_1e_5(served):
     assert training.drift(policy, batch) < 1e-5 < training.drift(served.stock.transformer, batch)
 
 
+def with_two_adapters(served, local, dtype):
+    """The stock transformer under diffusers' `set_adapters`, with the same two loaded into `local`."""
+    policy = served.policy(dtype)
+    policy.add_adapter(
+        "style", LoraConfig(r=2, lora_alpha=4, target_modules=["to_q", "to_v", "net.0.proj", "linear_1"])
+    )
+    for name, weight in policy.named_parameters():
+        if "lora_B.style" in name:
+            weight.data.normal_(0, 0.3)
+    local.load_adapter("a", get_peft_model_state_dict(policy), alpha=5)
+    local.load_adapter("b", get_peft_model_state_dict(policy, adapter_name="style"), alpha=4)
+    set_weights_and_activate_adapters(policy, ["default", "style"], [0.5, -1.5])
+    return policy
+
+
+def test_two_adapters_at_their_own_scales_equal_set_adapters(served):
+    keywords = served.guided | WINDOW | {"seed": 0, "adapter": ["a", "b"]}
+    policy = with_two_adapters(served, served.local, torch.float32)
+    assert training.drift(policy, served.local.rollout(**keywords, lora_scale=[0.5, -1.5])) < 1e-5
+    assert training.drift(policy, served.local.rollout(**keywords, lora_scale=[0.5, 0])) > 1e-5
+    policy = with_two_adapters(served, exact := served.serve(torch.bfloat16, exact=True), torch.bfloat16)
+    assert training.drift(policy, exact.rollout(**keywords, lora_scale=[0.5, -1.5]), exact=True) == 0.0
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_with_exact_the_drift_is_zero_with_gradients_on_in_any_batch(served, dtype):
     policy, local = served.policy(dtype), served.serve(dtype, exact=True)
@@ -205,6 +230,8 @@ def test_every_advertised_field_changes_the_result(any_served):
         "return_trajectory_decoded": (True, {}),
         "adapter": ("a", {}),
         "lora_scale": (0.5, {"adapter": "a"}),
+        "adapters": (["a"], {}),
+        "lora_scales": ([0.5], {"adapters": ["a"]}),
         "preview_every": (1, {}),
     }
     pictures = base.get("image", [])

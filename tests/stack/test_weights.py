@@ -3,6 +3,8 @@
 import copy
 import json
 import shutil
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import flowtick
 from flowtick.checkpoint import DEMO
 from flowtick.client import uploads
 from flowtick.v1.gateway_pb2_grpc import GatewayStub
@@ -67,6 +70,38 @@ def base(client):
     for name in client.status().adapters:
         client.unload_adapter(name)
     assert_same_bits(client.rollout(**REQUEST), expected)
+
+
+def test_several_adapters_by_keyword_flag_and_prompt_file(client, base, tmp_path):
+    versions = [client.load_adapter(name, lora(seed)) for seed, name in enumerate("ab")]
+    both = client.rollout(**REQUEST, adapter=["a", "b"], lora_scale=[0.5, 2])
+    assert (both.adapter_version, both.parameters["adapter"]) == (versions, ["a", "b"])
+    joined = {
+        key: torch.cat([0.5 * first, 2 * lora(1)[key]], 1) if "lora_B" in key else torch.cat([first, lora(1)[key]])
+        for key, first in lora(0).items()
+    }
+    client.load_adapter("joined", joined)
+    np.testing.assert_allclose(both.all_latents, client.rollout(**REQUEST, adapter="joined").all_latents, atol=1e-4)
+
+    rows = [REQUEST, REQUEST | {"adapter": ["a", "b"], "lora_scale": [0.5, 2]}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--prompts=rows.jsonl", "-o", "out", "--adapter=a", "--adapter=b", "--lora-scale=0.5", "--lora-scale=2"]
+    command = [sys.executable, "-m", "flowtick", "rollout", *flags, "--server", client.address]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    first, second = map(flowtick.load, (tmp_path / "out").glob("*.safetensors"))
+    assert (first.all_latents == both.all_latents).all() and (second.all_latents == both.all_latents).all()
+
+    for field, keywords in [
+        ("lora_scale", {"adapter": ["a", "b"], "lora_scale": [1]}),
+        ("lora_scale", {"adapter": ["a", "b"], "lora_scale": 1}),
+        ("lora_scale", {"adapter": "a", "lora_scale": [1, 1]}),
+        ("lora_scale", {"adapter": ["a", "b"], "lora_scale": [1, float("nan")]}),
+        ("adapter", {"adapter": ["a", "a"]}),
+    ]:
+        with refused(field):
+            client.check("rollout", **REQUEST, **keywords)
+    with pytest.raises(flowtick.Error, match="no adapter is named 'c'"):
+        client.rollout(**REQUEST, adapter=["a", "c"])
 
 
 def test_every_spelling_of_a_lora_equals_pefts_result(client, stock_demo, base, tmp_path):

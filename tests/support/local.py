@@ -12,7 +12,7 @@ from flowtick.checkpoint import Checkpoint
 from flowtick.client.request import build
 from flowtick.device import Placement, to_torch
 from flowtick.options import DenoiserOptions, Limits
-from flowtick.parameters import BULKY, PROMPTS, keywords, without
+from flowtick.parameters import BULKY, PROMPTS, adapter_names, keywords, without
 from flowtick.pipeline import Job, find_half
 from gateway import conditioning
 from gateway.admission import admit
@@ -68,7 +68,8 @@ class Local:
         if method == "encode":
             return Started(message, warnings, None)
         named = {name: to_torch(tensors.decode(tensor)) for name, tensor in message.conditioning.items()}
-        job = Job(message.request, method, named, self.adapters.get(message.request.adapter))
+        adapters = [self.adapters[name] for name in adapter_names(message.request)]
+        job = Job(message.request, method, named).with_adapters(adapters)
         self.half.memory(job)
         return Started(message, warnings, self.half.start(job))
 

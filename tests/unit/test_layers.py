@@ -82,7 +82,7 @@ def test_a_fused_layer_takes_one_down_product_and_adds_each_modules_own_update(d
     for name, (down, up, scaling) in factors.items():
         expected[:, columns[name][1]] += 0.5 * scaling * x @ down.T @ up.T
     adapter = lora.Adapter(factors, columns, Placement(torch.device(device), torch.float32))
-    found = lora.Lora(adapter, 0.5).add("qkv", x.to(device), y.to(device, copy=True))
+    found = lora.Lora((lora.Scaled(adapter, 0.5),)).add("qkv", x.to(device), y.to(device, copy=True))
     assert len(adapter.products("qkv")[1]) == (1 if joined and device != "cpu" else len(factors))
     if device != "meta":
         torch.testing.assert_close(found.cpu(), expected)

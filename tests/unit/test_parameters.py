@@ -3,7 +3,8 @@
 from google.protobuf import descriptor_pb2
 
 from flowtick.batch import reader
-from flowtick.parameters import BULKY, FIELDS, TABLE, TENSORS
+from flowtick.parameters import BULKY, FIELDS, ROLLOUT_ONLY, TABLE, TENSORS
+from flowtick.v1.keywords import GenerateKeywords, RolloutKeywords
 from tests.support.checks import refused
 
 # The fields of the first release are those with these numbers.
@@ -12,6 +13,11 @@ FIRST_RELEASE = {*range(1, 14), *range(20, 31), *range(40, 49), *range(60, 65), 
 
 def test_every_field_has_a_role_and_every_role_a_field():
     assert TABLE.keys() == set(FIELDS)
+
+
+def test_the_typed_keywords_are_the_fields_of_each_method():
+    assert RolloutKeywords.__optional_keys__ == TABLE.keys() - {"prompt"}
+    assert RolloutKeywords.__optional_keys__ - GenerateKeywords.__optional_keys__ == set(ROLLOUT_ONLY)
 
 
 def test_tensors_and_files_are_bulky():

@@ -91,7 +91,7 @@ class Layers:
 
     def __call__(self, name: str, x: torch.Tensor, lora: Lora | None) -> torch.Tensor:
         y = self.linears[name](x)
-        return lora.add(name, x, y) if lora and name in lora.adapter.layers else y
+        return lora.add(name, x, y) if lora else y
 
     def columns(self) -> dict[str, tuple[str, slice]]:
         """For each linear module of the checkpoint: our layer, and its output columns there."""

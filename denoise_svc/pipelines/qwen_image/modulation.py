@@ -49,7 +49,7 @@ class Modulation:
 
     def relevant(self, lora: Lora | None) -> Lora | None:
         """The LoRA, if it changes these vectors."""
-        return lora if lora and any(map(MODULATION.search, lora.adapter.layers)) else None
+        return lora if lora and any(map(MODULATION.search, lora.layers)) else None
 
     def get(self, times: Sequence[float], step: int, lora: Lora | None) -> torch.Tensor:
         """The vector for `times[step]`, a timestep / 1000 in the model's dtype."""

@@ -124,11 +124,14 @@ class Transformer:
     def _mlp_in(self, name: str, x: Tensor, lengths: list[int], lora: Lora | None) -> Tensor:
         """The MLP's first layer, and its GELU."""
         linear = self.layers.linears[name]
-        if lora and name in lora.adapter.layers:
-            down, (up,) = lora.adapter.products(name)
+        if lora and (terms := lora.on(name)):
+            *others, last = terms
+            down, (up,) = last.adapter.products(name)
             hidden = down(x)
             wide = linear(x)
-            self.kernels.accumulate_gelu(up.linear, hidden, wide, up.scaling * lora.scale, lengths)
+            for term in others:
+                term.add(name, x, wide)
+            self.kernels.accumulate_gelu(up.linear, hidden, wide, up.scaling * last.scale, lengths)
             return wide
         if not x.is_cpu and linear.bias is not None:
             return torch._addmm_activation(linear.bias, x, linear.weight.T, use_gelu=True)  # in the product's epilogue

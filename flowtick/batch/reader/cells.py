@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 
 from flowtick.errors import invalid, quote
-from flowtick.parameters import FIELDS, TENSORS, is_list
+from flowtick.parameters import FIELDS, PLURALS, TENSORS, is_list
 
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # pandas writes 7.0 in a column with gaps. 7.000 is left out: in much of Europe it is 7000.
@@ -39,7 +39,8 @@ def parse(name: str, value: Any, from_table: bool, folder: Path) -> Any:
         return _array(name, folder / value) if isinstance(value, str) else value
     if name == "extra_args":
         return _json(name, value) if isinstance(value, str) else value
-    return [_scalar(name, item) for item in _items(name, value)] if is_list(name) else _scalar(name, value)
+    several = is_list(name) or (name in PLURALS and isinstance(value, list))
+    return [_scalar(name, item) for item in _items(name, value)] if several else _scalar(name, value)
 
 
 def _items(name: str, value: Any) -> list[Any]:

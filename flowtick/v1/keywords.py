@@ -1,0 +1,149 @@
+"""The keywords of a request. `make stubs` writes this file from request.proto."""
+
+from typing import Any, TypedDict
+
+
+class GenerateKeywords(TypedDict, total=False):
+    prompt_ids: Any
+    """Token IDs, already templated. (repeated int64)"""
+    prompt_token_ids: Any
+    """Token IDs handed over by an earlier stage, already templated. (repeated int64)"""
+    prompt_mask: Any
+    """1 for each token ID to keep and 0 for each to remove. (repeated int64)"""
+    prompt_embeds: Any
+    """Embeddings, [L, D] or [1, L, D], as Encode returns them. (Tensor)"""
+    prompt_embeds_mask: Any
+    """Ones, then zeros: [L] or [1, L]. (Tensor)"""
+    pooled_prompt_embeds: Any
+    """Beside prompt_embeds, for a model that also reads one vector for the whole prompt: [D] or [1, D]. (Tensor)"""
+    t5_prompt_ids: Any
+    """T5's token IDs, for a model whose prompt_ids are CLIP's. (repeated int64)"""
+    negative_prompt: Any
+    """Text; "" is a negative prompt, and turns guidance on. (string)"""
+    negative_prompt_ids: Any
+    """(repeated int64)"""
+    negative_prompt_mask: Any
+    """(repeated int64)"""
+    negative_prompt_embeds: Any
+    """(Tensor)"""
+    negative_prompt_embeds_mask: Any
+    """(Tensor)"""
+    negative_pooled_prompt_embeds: Any
+    """(Tensor)"""
+    negative_t5_prompt_ids: Any
+    """(repeated int64)"""
+    max_sequence_length: Any
+    """Rows of embeddings to keep. A longer text is cut, with a warning; longer embeddings are refused. (int32)"""
+    cache_salt: Any
+    """Requests share cached embeddings only when their salts are equal. (string)"""
+    height: Any
+    """Height in pixels. (int32)"""
+    width: Any
+    """Width in pixels. (int32)"""
+    num_inference_steps: Any
+    """Steps in the schedule. (int32)"""
+    sigmas: Any
+    """The schedule before the model's shift: falling values in (0, 1]. (repeated double)"""
+    flow_shift: Any
+    """A fixed shift of the schedule, in place of the checkpoint's. (double)"""
+    solver: Any
+    """"euler", or "dpm2" for DPM-Solver++ on the steps after the last noisy one. (string)"""
+    true_cfg_scale: Any
+    """Classifier-free guidance; it runs above 1, given a negative prompt. (double)"""
+    cfg_normalize: Any
+    """Rescale the guided velocity to the norm of the positive one. (bool)"""
+    guidance_scale: Any
+    """The pipeline's own guidance scale, where it has one. (double)"""
+    num_outputs_per_prompt: Any
+    """Outputs in the group. (int32)"""
+    seed: Any
+    """Output 0's seed, from which the others are derived. Drawn at random when unset. (int64)"""
+    seeds: Any
+    """One seed for each output, in place of seed. (repeated int64)"""
+    output_type: Any
+    """"png", "jpeg" or "webp" (Image events), "pil" or "np" (the pixels tensor), or "latent" (the latents tensor). (string)"""
+    strength: Any
+    """How much of `image` to redraw, above 0 and up to 1: the share of the schedule that runs. (double)"""
+    mask_image: Any
+    """A PNG, JPEG or WebP file: white where `image` is redrawn, and black where it is kept. (bytes)"""
+    num_frames: Any
+    """Frames in a clip. (int32)"""
+    fps: Any
+    """The frames per second at which a clip plays. (int32)"""
+    guidance_scale_2: Any
+    """guidance_scale for the second of two transformers. Unset, it is guidance_scale. (double)"""
+    boundary_ratio: Any
+    """The second of two transformers takes the steps whose sigma is below this. (double)"""
+    layers: Any
+    """How many RGBA layers to split `image` into. (int32)"""
+    resolution: Any
+    """The side of a square with the area at which `image` is read, and its layers are drawn. (int32)"""
+    use_en_prompt: Any
+    """Without a prompt, have the model describe `image` in English, rather than in Chinese. (bool)"""
+    latents: Any
+    """Latents to start from: [B or 1, ...], as a result holds them. (Tensor)"""
+    start_step: Any
+    """The first step to run. (int32)"""
+    stop_step: Any
+    """The step to stop before. A request that stops early returns its latents. (int32)"""
+    return_trajectory_latents: Any
+    """Return the state before the first step and after each. (bool)"""
+    return_trajectory_decoded: Any
+    """Return those states as pixels. (bool)"""
+    think: Any
+    """Have the model, or the stack's thinker, write before drawing. (bool)"""
+    modalities: Any
+    """["image"], or ["text"] for text alone. (repeated string)"""
+    max_tokens: Any
+    """The most tokens to write. (int32)"""
+    temperature: Any
+    """Sampling temperature; unset or 0 is greedy. (double)"""
+    image: Any
+    """Input images, each a PNG, JPEG or WebP file. (repeated bytes)"""
+    img_cfg_scale: Any
+    """Guidance towards the input image. (double)"""
+    adapter: Any
+    """The name of a loaded adapter. (string)"""
+    lora_scale: Any
+    """The adapter's strength. (double)"""
+    adapters: Any
+    """Several adapters, in place of adapter. Python takes them as a list in adapter too. (repeated string)"""
+    lora_scales: Any
+    """One strength for each of adapters. Python takes them as a list in lora_scale too. (repeated double)"""
+    timeout: Any
+    """Seconds after which the request fails with DEADLINE_EXCEEDED. (double)"""
+    extra_args: Any
+    """The pipeline's own parameters, listed in Capabilities.defaults.extra_args. (google.protobuf.Struct)"""
+    progress: Any
+    """Send Progress events (the default). (bool)"""
+    preview_every: Any
+    """Send a Preview of each output after every so many steps. (int32)"""
+    priority: Any
+    """Lower runs first; the default is 0. No request is starved. (int32)"""
+    tag: Any
+    """A label by which AbortAll picks requests. (string)"""
+
+
+class RolloutKeywords(GenerateKeywords, total=False):
+    noise_level: Any
+    """The noise level of the window's steps. (double)"""
+    sde_type: Any
+    """"sde", "cps" or "dance_sde". (string)"""
+    sde_window_size: Any
+    """Steps in the window, whose start is drawn. Unset, the window is every step but the last. (int32)"""
+    sde_window_range: Any
+    """Two numbers, low and high: the window lies within steps [low, high). (repeated int32)"""
+    sde_steps: Any
+    """The window's steps, rising, in place of sde_window_size and sde_window_range. (repeated int32)"""
+    share_initial_noise: Any
+    """Start every output from output 0's latents. (bool)"""
+    logprobs: Any
+    """Compute log-probs. (bool)"""
+    include_logprob_normalizer: Any
+    """Keep the Gaussian density's constant term in the log-probs. (bool)"""
+    outputs: Any
+    """The names of the tensors to send. Empty sends all but latents, all_means, all_stds and all_velocities. (repeated string)"""
+    tail_steps: Any
+    """Take only this many steps after the window. (int32)"""
+    sde_branches: Any
+    """A tree: how many children each step of the window makes. The outputs are its leaves. (repeated int32)"""
