@@ -10,8 +10,14 @@ from benchmarks.measure import Race
 from flowtick import training
 from tools import reference, stock_rollout
 
-_GROUP = {"true_cfg_scale": 4.0, "negative_prompt": "", "height": 256, "width": 256, "num_inference_steps": 10}
-_TREE = {"sde_branches": [2, 2, 4], "tail_steps": 3}
+_GROUP: dict[str, Any] = {
+    "true_cfg_scale": 4.0,
+    "negative_prompt": "",
+    "height": 256,
+    "width": 256,
+    "num_inference_steps": 10,
+}
+_TREE: dict[str, Any] = {"sde_branches": [2, 2, 4], "tail_steps": 3}
 
 
 def tree(bench: rollouts.Bench) -> str:

@@ -1,6 +1,6 @@
 """Print the keywords of `generate` and `rollout`, from request.proto, for editors to complete and check.
 
-Their values are `Any`: the client takes arrays, tensors and paths too, and a mixed dict must still pass as `**settings`.
+Their values are `Any`: the client takes arrays, tensors and paths too, and a mixed dict must pass as `**settings`.
 """
 
 import re

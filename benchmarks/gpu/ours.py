@@ -30,6 +30,7 @@ class Ours:
         self.size = setting.size
         began = time.perf_counter()
         self.pipeline = RandomPipeline(setting.checkpoint, setting.placement, DenoiserOptions())
+        self.network: Any = self.pipeline.network
         self.pipeline.warm_up()
         self._start_seconds = time.perf_counter() - began
 
@@ -48,7 +49,7 @@ class Ours:
 
     def attention(self) -> Result:
         """A step with each kernel: of the large image, of it with a prompt of a new length, and of a group."""
-        model, size, times = self.pipeline.network.transformer, self.size, self.setting.milliseconds
+        model, size, times = self.network.transformer, self.size, self.setting.milliseconds
         default = model.attention
         found: Result = {}
         for name in attention.offered(model.placement, model.head_dim):
@@ -86,11 +87,11 @@ class Ours:
         usual, side = self.pipeline.placement, self.size.side
         found = {}
         for name, deterministic in (("default", False), ("deterministic", True)):
-            self.pipeline.network.placement = dataclasses.replace(usual, deterministic=deterministic)
+            self.network.placement = dataclasses.replace(usual, deterministic=deterministic)
             others = self._start(side, steps=3, outputs=3, text_tokens=31), self._start(side // 2, steps=4)
             amid = self._finish(*others, self._start(side, steps=3))
             found[name] = float(np.abs(amid - self._finish(self._start(side, steps=3))).max())
-        self.pipeline.network.placement = usual
+        self.network.placement = usual
         if found["deterministic"] != 0:
             raise AssertionError(f"--deterministic depends on the batch: {found}")
         return {"largest_difference": found}
