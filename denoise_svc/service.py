@@ -12,11 +12,12 @@ import numpy as np
 from google.protobuf.empty_pb2 import Empty
 from PIL import Image
 
+from denoise_svc import files
 from denoise_svc.runner import Runner
 from denoise_svc.scheduler import Scheduler
 from denoise_svc.ticket import Finished, Preview, Ticket
 from denoise_svc.weights import HeldWeights
-from flowtick import lossy, parameters, png, tensors
+from flowtick import parameters, png, tensors
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement, to_torch
@@ -186,18 +187,16 @@ class Denoiser:
         job = ticket.job
         arrays = await asyncio.to_thread(self._pipeline.placement.download, item.tensors)
         item.tensors.clear()  # a slow reader holds none of the device's memory
-        if job.request.output_type == "png":
-            for output, pixels in enumerate(arrays.pop("pixels", ())):
-                file = await asyncio.to_thread(png.encode, pixels, self._settings(job, output, weights_version))
+        warnings: list[str] = []
+        for output, pixels in enumerate(arrays.pop("pixels", ()) if job.request.output_type in files.KINDS else ()):
+            made = enumerate(
+                files.of_output(pixels, job.request, self._settings(job, output, weights_version), warnings)
+            )
+            while numbered := await asyncio.to_thread(next, made, None):
+                frame, file = numbered
                 for piece in tensors.pieces(file):
-                    yield pb.Event(image=pb.Image(output=output, png=piece))
-        elif job.request.output_type in lossy.MAX_SIDES:
-            warnings: list[str] = []
-            for output, pixels in enumerate(arrays.pop("pixels", ())):
-                file = await asyncio.to_thread(lossy.encode, Image.fromarray(pixels), job.request.output_type, warnings)
-                for piece in tensors.pieces(file):
-                    yield pb.Event(image=pb.Image(output=output, png=piece))
-            item.summary.warnings.extend(set(warnings))
+                    yield pb.Event(image=pb.Image(output=output, frame=frame, png=piece))
+        item.summary.warnings.extend(set(warnings))
         for event in tensors.events(arrays):
             yield event
         yield pb.Event(result=item.summary)
@@ -230,7 +229,8 @@ def _wake(tickets: set[Ticket]) -> None:
 
 
 def _size_field(request: pb.Request) -> str:
-    return "max_tokens" if request.modalities == ["text"] else "height"
+    counts = [name for name in parameters.FRAME_COUNTS if getattr(request, name) > 1]
+    return "max_tokens" if request.modalities == ["text"] else [*counts, "height"][0]
 
 
 def _thumbnail(pixels: np.ndarray) -> bytes:

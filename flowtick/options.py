@@ -139,6 +139,7 @@ class DenoiserOptions(Options):
 @dataclass(frozen=True)
 class Limits(Options):
     max_pixels: int = flag(4096 * 4096, "height × width")
+    max_clip_pixels: int = flag(256 * MIB, "height × width × frames or layers, of one output")
     max_steps: int = flag(2000, "steps in a schedule")
     max_outputs: int = flag(256, "outputs of one request")
     max_prompt_bytes: int = flag(MIB, "a prompt in UTF-8; a token ID counts as 4")

@@ -1,5 +1,6 @@
 """What the client, the gateway and the stages must agree on about a request's fields."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -138,7 +139,10 @@ DELIVERY = with_role(Role.DELIVERY)
 WRITING = with_role(Role.WRITING)
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP")
 SDE_TYPES = ("sde", "cps", "dance_sde")
+# Every flow model has these. A checkpoint's own scheduler may add "unipc", which is then its default.
 SOLVERS = ("euler", "dpm2")
+# The fields that may count the pictures of one output.
+FRAME_COUNTS = ("num_frames", "layers")
 # What a name of the negative prompt starts with, among fields and among a job's tensors.
 NEGATIVE = "negative_"
 # What the names of the input images' tensors start with. Both prompts share them.
@@ -216,12 +220,31 @@ def conditioning_names(capabilities: pb.Capabilities) -> list[str]:
     return names + [NEGATIVE + name for name in names if not name.startswith(IMAGE)]
 
 
-def latent_shape(capabilities: pb.Capabilities, height: int, width: int) -> tuple[int, ...]:
+def frames(capabilities: pb.Capabilities, request: pb.Request) -> int:
+    """How many pictures one output is."""
+    return getattr(request, capabilities.frames.count) if capabilities.HasField("frames") else 1
+
+
+def latent_frames(capabilities: pb.Capabilities, request: pb.Request) -> int:
+    rule = capabilities.frames
+    return (frames(capabilities, request) - 1) // (rule.stride or 1) + 1 + rule.hidden
+
+
+def latent_shape(capabilities: pb.Capabilities, request: pb.Request) -> tuple[int, ...]:
     """Of one sample."""
     stride = capabilities.latent_stride or capabilities.size_multiple or 1
+    grid = [request.height // stride, request.width // stride]
+    if capabilities.HasField("frames"):
+        grid.insert(0, latent_frames(capabilities, request))
     if capabilities.channels_first:
-        return capabilities.latent_channels, height // stride, width // stride
-    return (height // stride) * (width // stride), capabilities.latent_channels
+        return capabilities.latent_channels, *grid
+    return math.prod(grid), capabilities.latent_channels
+
+
+def pixel_shape(capabilities: pb.Capabilities, request: pb.Request) -> tuple[int, ...]:
+    """Of one output."""
+    picture = (request.height, request.width, capabilities.picture_channels or 3)
+    return (frames(capabilities, request), *picture) if capabilities.HasField("frames") else picture
 
 
 def takes_token_ids(capabilities: pb.Capabilities) -> bool:

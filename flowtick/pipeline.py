@@ -157,7 +157,7 @@ class DenoiserHalf(ABC, Generic[S]):
         raise NotImplementedError
 
     def decode_part(self, state: S, samples: int) -> bool:
-        """Decode up to that many pictures ahead of `decode`, and say whether more remain: others then get a tick."""
+        """Decode up to that many pictures, or pieces of a clip, ahead of `decode`, and say whether more remain."""
         return False
 
     def decode(self, state: S) -> dict[str, torch.Tensor]:
@@ -220,7 +220,7 @@ def find_family(checkpoint: Checkpoint, pipeline: str | None) -> type[FlowModel]
     # With quantised layers, or a scheduler of another kind, the stock pipeline can still run whole.
     if any(checkpoint.part_config(name).get("quantization_config") for name in parts.listed(checkpoint)):
         return None
-    return family if family and family(checkpoint).has_euler_scheduler() else None
+    return family if family and family(checkpoint).euler_config() else None
 
 
 def _kind(checkpoint: Checkpoint) -> str:

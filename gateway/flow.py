@@ -177,4 +177,5 @@ def _needs_encoding(request: pb.Request) -> bool:
 def _work(request: pb.Request) -> int:
     """Roughly what a job costs, to compare replicas by."""
     steps = stop_step(request) - request.start_step
-    return 1 + request.num_outputs_per_prompt * steps * request.height * request.width
+    frames = max(request.num_frames, request.layers, 1)
+    return 1 + request.num_outputs_per_prompt * steps * frames * request.height * request.width

@@ -69,6 +69,13 @@ def _t5(width: int) -> Any:
     return transformers.T5EncoderModel(config)
 
 
+def _umt5() -> Any:
+    config = transformers.UMT5Config(
+        vocab_size=len(tokenizer()), d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2
+    )
+    return transformers.UMT5EncoderModel(config)
+
+
 def _qwen3(layers: int) -> Any:
     sizes = {
         "hidden_size": 8,
@@ -260,13 +267,41 @@ def aura_flow() -> Any:
         caption_projection_dim=16,
         pos_embed_max_size=64,
     )
-    config = transformers.UMT5Config(
-        vocab_size=len(tokenizer()), d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2
-    )
     return diffusers.AuraFlowPipeline(
         tokenizer=tokenizer(),
-        text_encoder=transformers.UMT5EncoderModel(config),
+        text_encoder=_umt5(),
         vae=vae(scaling_factor=0.13),
         transformer=transformer,
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=1.73),
+    )
+
+
+def wan(two: bool = False, five_b: bool = False, unipc: bool = True) -> Any:
+    """2.1; with `two`, 2.2's A14B; with `five_b`, its 5B, whose VAE works on 2×2 patches."""
+
+    def transformer() -> Any:
+        sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 32, "num_layers": 1, "freq_dim": 16}
+        return diffusers.WanTransformer3DModel(in_channels=4, out_channels=4, text_dim=16, rope_max_seq_len=64, **sizes)
+
+    patched = {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
+    return diffusers.WanPipeline(
+        tokenizer=tokenizer(),
+        text_encoder=_umt5(),
+        vae=diffusers.AutoencoderKLWan(
+            base_dim=4,
+            z_dim=4,
+            dim_mult=[1, 1, 2, 2],
+            num_res_blocks=1,
+            latents_mean=[0.5, -0.1, 0.2, 0.0],
+            latents_std=[1.5, 0.7, 2.0, 1.1],
+            **(patched if five_b else {}),
+        ),
+        scheduler=diffusers.UniPCMultistepScheduler(**flow)
+        if unipc
+        else diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        transformer=transformer(),
+        transformer_2=transformer() if two else None,
+        boundary_ratio=0.875 if two else None,
+        expand_timesteps=five_b,
     )

@@ -3,16 +3,29 @@
 Every output is computed whole and alone, even where a tree would share the work.
 """
 
+import copy
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 from unittest import mock
 
+import diffusers
 import numpy as np
 import torch
 from torch import Tensor
 
 from tools.reference import group_seeds, sde_step
+
+
+def draw(pipeline: Any, **keywords: Any) -> np.ndarray:
+    """One output's pixels: a picture, a clip or layers. `sigmas` also reaches a pipeline that has no such keyword."""
+    if not isinstance(pipeline, diffusers.WanPipeline):
+        return np.array(pipeline(**keywords).images[0])
+    sigmas, scheduler = keywords.pop("sigmas", None), pipeline.scheduler
+    given = {} if sigmas is None else {"sigmas": np.array(sigmas)}
+    with mock.patch.object(scheduler, "set_timesteps", partial(scheduler.set_timesteps, **given)):
+        return np.array(pipeline(**keywords, output_type="pil").frames[0])
 
 
 @torch.no_grad()
@@ -32,6 +45,10 @@ def rollout(
     **keywords: Any,
 ) -> dict[str, Any]:
     """`before`, `after`, `means` and `velocities` are [B, W, ...]. Other keywords are the pipeline's own."""
+    if isinstance(pipeline.scheduler, diffusers.UniPCMultistepScheduler):  # as verl-omni's Wan recipe replaces it
+        pipeline = copy.copy(pipeline)
+        vars(pipeline)["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(shift=5.0)
+        keywords["sigmas"] = np.linspace(1, 0, num_inference_steps + 1)[:-1]
     seeds, scheduler = group_seeds(seed, num_outputs_per_prompt), pipeline.scheduler
     window = list(sde_steps or range(num_inference_steps - 1))
     counts = list(sde_branches or [1] * (sde_window_size or len(window)))
@@ -87,6 +104,6 @@ def rollout(
         for output in range(len(seeds)):
             position.update(output=output, step=0)
             root = torch.Generator().manual_seed(seeds[output - output % math.prod(counts)])
-            images += pipeline(**keywords, num_inference_steps=num_inference_steps, generator=root).images
+            images.append(draw(pipeline, **keywords, num_inference_steps=num_inference_steps, generator=root))
     stacked = {name: torch.stack(values).unflatten(0, (len(seeds), -1)).cpu().numpy() for name, values in kept.items()}
     return stacked | {"window": window, "sigmas": scheduler.sigmas.cpu().numpy(), "pixels": np.stack(images)}

@@ -39,6 +39,8 @@ class AdaptedLinear(nn.Module):
     def __init__(self, base: Linear) -> None:
         super().__init__()
         self.base = base
+        # Some models read the dtype of a module's first parameter, and `base` has only buffers.
+        self.empty = nn.Parameter(torch.empty(0, dtype=base.weight.dtype), requires_grad=False)
         self.updates: tuple[InPlace | AsPeft, ...] = ()
 
     @property
@@ -83,7 +85,8 @@ class AdaptedLinears:
         for name in term.adapter.layers:
             down, (up,) = term.adapter.products(name)
             scale = up.scaling * term.scale
-            if self._as_peft:
+            # A model may keep a few layers in fp32.
+            if self._as_peft or self.layers[name].weight.dtype != down.weight.dtype:
                 updates[name] = AsPeft(down, up.linear, scale)
                 continue
             if scale not in scales:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +11,18 @@ from denoise_svc.layers import kernels, lora_formats
 from denoise_svc.layers.adapted import AdaptedLinears
 from denoise_svc.layers.linear import Linear
 from denoise_svc.layers.lora import Adapter, Lora, Residents
-from denoise_svc.sampler import Call, Network, Sampler, Schedule, to_pixels
+from denoise_svc.sampler import Call, Network, Pieces, Sampler, Schedule, to_pixels
 from flowtick import parameters
 from flowtick import v1 as pb
 from flowtick.device import Placement
 from flowtick.errors import invalid
 from flowtick.host_copy import HostCopy
-from flowtick.models import FlowModel, calls
+from flowtick.models import FlowModel, calls, experts
 from flowtick.options import DenoiserOptions
 from flowtick.pipeline import Job
 from flowtick.service.logs import log
+
+T = TypeVar("T")
 
 
 class Context(NamedTuple):
@@ -44,8 +46,11 @@ class StockNetwork(Network[Context]):
         self._placement = placement
         self._exact = options.exact
         self._tile_above = options.vae_tile_above
-        model.load(("transformer", "vae"), placement)
+        model.load((*model.transformers, "vae"), placement)
         self.transformer = model.parts["transformer"]
+        # A second one hangs below the first, which gives its weights the names that callers use for them.
+        for name in model.transformers[1:]:
+            self.transformer.add_module(name, model.parts[name])
         self._shapes = {name: tuple(tensor.shape) for name, tensor in self.transformer.state_dict().items()}
         # A GPU's row-wise kernels are of no use to diffusers' blocks.
         self._kernels = _TorchKernels() if options.exact else kernels.choose(placement, options.eager or placement.cuda)
@@ -66,7 +71,7 @@ class StockNetwork(Network[Context]):
         import torch.fx.experimental._config as shapes
 
         shapes.use_duck_shape = False  # or sizes that happen to be equal at first would have to stay so
-        for child in self.transformer.children():
+        for child in (child for name in self._model.transformers for child in self._model.parts[name].children()):
             for block in child if isinstance(child, nn.ModuleList) else ():
                 block.compile(dynamic=True, **options)
 
@@ -93,15 +98,19 @@ class StockNetwork(Network[Context]):
             self._linears.use(lora, self._placement.device)
             for places in alike.values():
                 together = [rows[place] for place in places]
-                velocities = calls.velocities(type(self._model), self.transformer, together, self._placement.dtype)
+                transformer = self._model.parts[together[0].transformer]
+                velocities = calls.velocities(type(self._model), transformer, together, self._placement.dtype)
                 found.update(zip(places, velocities, strict=True))
         return [
             [found[index, branch] for branch in range(len(call.context.branches))] for index, call in enumerate(asked)
         ]
 
-    def decode(self, latents: Tensor, height: int, width: int) -> Tensor:
-        self._model.parts["vae"].use_tiling = bool(self._tile_above and height * width > self._tile_above)
-        return to_pixels(self._model.decode(latents, height, width))
+    def decode(self, latents: Tensor, height: int, width: int) -> Pieces:
+        vae, tiled = self._model.parts["vae"], bool(self._tile_above and height * width > self._tile_above)
+        vae.use_tiling = tiled
+        for piece in self._model.decode_frames(latents, height, width):
+            yield [to_pixels(picture) for picture in piece]
+            vae.use_tiling = tiled  # which another request may have changed meanwhile
 
     def move(self, device: torch.device) -> None:
         self._linears.use(None, device)
@@ -109,7 +118,14 @@ class StockNetwork(Network[Context]):
         self._host_copy.move(device)
 
     def read_adapter(self, weights: Mapping[str, Tensor], config: pb.LoraConfig) -> Adapter:
-        factors = lora_formats.read_converting(weights, config, self._linears.shapes, self._model.lora_loader)
+        factors: dict[str, lora_formats.Factors] = {}
+        for prefix, own in self._by_transformer(weights).items():
+            shapes = self._by_transformer(self._linears.shapes)[prefix]
+            scaling = pb.LoraConfig()
+            scaling.CopyFrom(config)
+            scaling.alpha_pattern.update(self._by_transformer(config.alpha_pattern).get(prefix, {}))
+            read = lora_formats.read_converting(own, scaling, shapes, self._model.lora_loader)
+            factors |= {prefix + module: one for module, one in read.items()}
         placement = self._placement
         if self._exact:
             placement = dataclasses.replace(placement, dtype=_one_dtype(factors.values()))
@@ -117,21 +133,36 @@ class StockNetwork(Network[Context]):
         return Adapter(factors, whole, placement, self._kernels, self._adapters)
 
     def read_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return lora_formats.read_base(weights, self._shapes)
+        checked: dict[str, Tensor] = {}
+        for prefix, own in self._by_transformer(weights).items():
+            read = lora_formats.read_base(own, self._by_transformer(self._shapes)[prefix])
+            checked |= {prefix + name: tensor for name, tensor in read.items()}
+        return checked
 
     def update_weights(self, weights: Mapping[str, Tensor | None]) -> None:
-        with self._model.checkpoint.reading("transformer") as original:
-            for name, given in weights.items():
-                self._put(name, original(name) if given is None else given)
+        for prefix, own in self._by_transformer(weights).items():
+            with self._model.checkpoint.reading(prefix.removesuffix(".") or "transformer") as original:
+                for name, given in own.items():
+                    self._put(prefix + name, original(name) if given is None else given)
         self._host_copy.mark_stale()
+
+    def _by_transformer(self, named: Mapping[str, T]) -> dict[str, dict[str, T]]:
+        """Each transformer's share, under its own names, by the prefix that they had: "" or "transformer_2."."""
+        prefixes = [f"{name}." for name in self._model.transformers[1:]]
+        shares: dict[str, dict[str, T]] = {} if named else {"": {}}
+        for key, value in named.items():
+            name = lora_formats.own_name(key)
+            prefix = next(filter(name.startswith, prefixes), "")
+            shares.setdefault(prefix, {})[key.replace(prefix, "", 1)] = value
+        return shares
 
     def _put(self, name: str, tensor: Tensor) -> None:
         module, _, kind = name.rpartition(".")
         layer = self._linears.layers.get(module)
         if layer and kind == "weight" and layer.base.packed:
-            layer.base = self._linear(tensor.to(self._placement.dtype), layer.base.bias)
+            layer.base = self._linear(tensor.to(layer.weight.dtype), layer.base.bias)
         elif layer and layer.base.packed:
-            layer.base = self._linear(layer.base.dense(), tensor.to(self._placement.dtype, copy=True))
+            layer.base = self._linear(layer.base.dense(), tensor.to(layer.weight.dtype, copy=True))
         else:
             getattr(layer.base if layer else self.transformer.get_submodule(module), kind).copy_(tensor)
 
@@ -147,9 +178,9 @@ class Pipeline(Sampler):
 def _row(call: Call[Context], prompt: Mapping[str, Tensor]) -> calls.Row:
     request = call.context.request
     scale = request.guidance_scale if request.HasField("guidance_scale") else None
-    return calls.Row(
-        call.latents, float(call.schedule.timesteps[call.step]), prompt, scale, request.height, request.width
-    )
+    timestep = float(call.schedule.timesteps[call.step])
+    transformer = experts.NAMES[experts.is_second(timestep, request.boundary_ratio)]
+    return calls.Row(call.latents, timestep, prompt, scale, request.height, request.width, transformer)
 
 
 def _one_dtype(factors: Iterable[lora_formats.Factors]) -> torch.dtype:

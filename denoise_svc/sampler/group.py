@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from denoise_svc.sampler import solvers
+from denoise_svc.sampler.decoding import Decoding
 from denoise_svc.sampler.noise import Noise
 from denoise_svc.sampler.plan import Plan
 from flowtick import sde
@@ -35,6 +36,8 @@ class Node:
     estimate: Tensor | None = None
     # The step that led here, if that was the window's.
     move: Move | None = None
+    # UniPC's scheduler, which holds the steps before.
+    unipc: Any = None
 
 
 @dataclass(eq=False)
@@ -61,9 +64,8 @@ class Group(State):
     pending: deque[Node]
     # What one model call costs of the tick's budget.
     call_tokens: int
-    # The decoded pictures, and the latents of the rest, by the name of their tensor in the result.
-    pictures: dict[str, list[Tensor]] | None = None
-    undecoded: deque[tuple[str, Tensor]] = field(default_factory=deque)
+    # Set once every output has finished.
+    decoding: Decoding | None = None
 
     def __post_init__(self) -> None:
         self.sigmas = self.plan.schedule.sigmas
@@ -85,10 +87,13 @@ class Group(State):
         plan, step, latents = self.plan, node.step, self.latents(node)
         velocity = velocities[0]
         if len(velocities) > 1:
-            velocity = self.model.guide(velocity, velocities[1], plan.request)
+            velocity = self.model.guide(velocity, velocities[1], plan.scales(step))
         estimate = None
         if plan.uses_dpm2(step + 1) or self.previews_after(step):
             estimate = latents - velocity * self.sigmas[step]
+        if plan.schedule.unipc:
+            after, scheduler = solvers.unipc(node.unipc or plan.schedule.unipc, step, latents, velocity)
+            return [Node(node.outputs, step + 1, after, estimate, unipc=scheduler)]
         transition = plan.transition(step)
         mean = None
         if plan.uses_dpm2(step) and estimate is not None:

@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from denoise_svc.sampler.decoding import Pieces
 from denoise_svc.sampler.schedule import Schedule
 from flowtick import v1 as pb
 from flowtick.errors import Error
@@ -44,8 +45,8 @@ class Network(ABC, Generic[C]):
         """For each call, the fp32 velocity of each guidance branch. It waits for no device."""
 
     @abstractmethod
-    def decode(self, latents: Tensor, height: int, width: int) -> Tensor:
-        """One sample as [H, W, channels] uint8. A batch would change the bits."""
+    def decode(self, latents: Tensor, height: int, width: int) -> Pieces:
+        """One sample's pictures. A batch would change the bits."""
 
     # These are as in DenoiserHalf.
 

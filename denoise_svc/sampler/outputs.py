@@ -19,10 +19,10 @@ def to_decode(group: Group) -> list[tuple[str, Tensor]]:
     return [(name, state) for name, states in latents.items() if name in group.plan.wanted for state in states]
 
 
-def gather(group: Group) -> dict[str, Tensor]:
+def gather(group: Group, pixel_shape: Sequence[int]) -> dict[str, Tensor]:
     plan, window, count = group.plan, group.plan.window, len(group.outputs)
     whole = [*plan.steps, plan.steps.stop]
-    pictures = group.pictures or {}
+    pictures = group.decoding.pictures if group.decoding else {}
 
     def each(pick: Callable[[Output], Iterable[Any]]) -> Tensor:
         """[B, n, ...], from n tensors of each output."""
@@ -46,7 +46,7 @@ def gather(group: Group) -> dict[str, Tensor]:
         "latents": lambda: each(lambda output: [output.final])[:, 0],
         "trajectory_latents": lambda: states(whole),
         "trajectory_timesteps": lambda: plan.schedule.timesteps[whole].repeat(count, 1),
-        "pixels": lambda: torch.stack(pictures["pixels"]),
-        "trajectory_decoded": lambda: torch.stack(pictures["trajectory_decoded"]).unflatten(0, (count, -1)),
+        "pixels": lambda: torch.stack(pictures["pixels"]).view(count, *pixel_shape),
+        "trajectory_decoded": lambda: torch.stack(pictures["trajectory_decoded"]).view(count, -1, *pixel_shape),
     }
     return {name: make() for name, make in makers.items() if name in plan.wanted}

@@ -2,21 +2,24 @@
 
 import itertools
 import math
+import weakref
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from denoise_svc.sampler import capabilities, outputs
+from denoise_svc.sampler.decoding import Decoding
 from denoise_svc.sampler.group import Group, Node, Output
 from denoise_svc.sampler.network import Call, Network
 from denoise_svc.sampler.noise import Noise
 from denoise_svc.sampler.plan import Plan
 from denoise_svc.sampler.schedule import Schedules
-from flowtick import parameters, tensors
+from flowtick import mp4, parameters, tensors
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement, to_torch
@@ -40,6 +43,7 @@ class Sampler(DenoiserHalf[Group]):
         self.capabilities = capabilities.of(self.model)
         self.network = self.load_network(options)
         self.numerics = self.network.numerics
+        self._decodings = weakref.WeakSet[Decoding]()
         if options.vae_tile_above:
             self.numerics += f" tiles>{options.vae_tile_above}"
 
@@ -48,14 +52,18 @@ class Sampler(DenoiserHalf[Group]):
 
     def memory(self, job: Job) -> int:
         request = job.request
+        if request.output_type == "mp4":
+            mp4.library()
         # The latest window leaves the most steps. Making the schedule may refuse the job.
         latest = request.sde_window_range[1] - request.sde_window_size if request.sde_window_range else 0
         plan = self._plan(job, latest)
         states = len(plan.kept_states) + len(plan.window) * len(plan.wanted & {"all_means", "all_velocities"})
         pictures = 1 + (len(plan.kept_states) if "trajectory_decoded" in plan.wanted else 0)
-        # What is kept is copied into the result. Besides: the latents, their noise and two estimates.
-        latent_bytes = (2 * states + 4) * 4 * math.prod(self._shape(request))
-        picture_bytes = (2 * pictures + bool(request.preview_every)) * 3 * request.height * request.width
+        # What is kept is copied into the result. Besides: the latents, their noise and two estimates; and UniPC's past.
+        working = 4 + (plan.schedule.unipc.config.solver_order + 1 if plan.schedule.unipc else 0)
+        latent_bytes = (2 * states + working) * 4 * math.prod(self._shape(request))
+        pixels = parameters.pixel_shape(self.capabilities, request)
+        picture_bytes = 2 * pictures * math.prod(pixels) + bool(request.preview_every) * math.prod(pixels[-3:])
         prompt_bytes = sum(tensor.nbytes for tensor in job.conditioning.values())
         prompt_bytes += self._prompt_tokens(job) * self.network.row_bytes
         return (
@@ -75,11 +83,14 @@ class Sampler(DenoiserHalf[Group]):
                 height=4 * served.size_multiple, width=3 * served.size_multiple, num_inference_steps=1, seeds=[0]
             )
         )
+        if served.HasField("frames"):
+            setattr(request, served.frames.count, 1)
+        request.guidance_scale_2 = request.guidance_scale
         prompt = self.model.example_prompt(served)
         negative = {parameters.NEGATIVE + name: tensor for name, tensor in prompt.items()}
         group = self.start(Job(request, "generate", prompt | negative))
         self.denoise_step([(group, 1)])
-        self.decode_part(group, 1)
+        self.decode(group)
 
     def start(self, job: Job) -> Group:
         request, shape = job.request, self._shape(job.request)
@@ -91,6 +102,7 @@ class Sampler(DenoiserHalf[Group]):
             for root in roots:
                 root.latents = given[root.outputs[0] % len(given)]
         branches = len(parameters.branches(job.conditioning))
+        frames = parameters.latent_frames(self.capabilities, request)
         return Group(
             job=job,
             model=self.model,
@@ -99,7 +111,7 @@ class Sampler(DenoiserHalf[Group]):
             context=self.network.context(job, plan.schedule),
             outputs=[Output(noise) for noise in noises],
             pending=deque(roots),
-            call_tokens=branches * self._image_tokens(request) + self._prompt_tokens(job),
+            call_tokens=branches * frames * self._picture_tokens(request) + self._prompt_tokens(job),
         )
 
     def prepare_steps_remaining(self, group: Group) -> int:
@@ -143,17 +155,21 @@ class Sampler(DenoiserHalf[Group]):
         return torch.stack([output.preview for output in group.outputs if output.preview is not None])
 
     def decode_part(self, group: Group, samples: int) -> bool:
-        if group.pictures is None:
-            group.pictures = {}
-            group.undecoded.extend(outputs.to_decode(group))
-        for _ in range(min(samples, len(group.undecoded))):
-            name, latents = group.undecoded.popleft()
-            group.pictures.setdefault(name, []).append(self._picture(group, latents))
-        return bool(group.undecoded)
+        decoding = self._decoding(group)
+        for _ in range(samples):
+            if decoding.finished or any(map(decoding.waits_for, self._decodings)):
+                break
+            decoding.advance()
+        return not decoding.finished
 
     def decode(self, group: Group) -> dict[str, Tensor]:
-        self.decode_part(group, 2**31)
-        return outputs.gather(group)
+        decoding = self._decoding(group)
+        while not decoding.finished:
+            decoding.advance()
+        return outputs.gather(group, parameters.pixel_shape(self.capabilities, group.job.request))
+
+    def release(self, group: Group) -> None:
+        self._decodings.discard(group.decoding)  # type: ignore[arg-type]
 
     def move(self, device: torch.device) -> None:
         self.network.move(device)
@@ -168,24 +184,32 @@ class Sampler(DenoiserHalf[Group]):
         self.network.update_weights(weights)
 
     def _plan(self, job: Job, window_start: int) -> Plan:
-        return Plan.resolve(job, self.schedules.of(job.request, self._image_tokens(job.request)), window_start)
+        return Plan.resolve(job, self.schedules.of(job.request, self._picture_tokens(job.request)), window_start)
 
     def _make_preview(self, group: Group, shown: range, child: Node) -> None:
         assert child.estimate is not None
-        picture = self._picture(group, child.estimate)
+        request = group.job.request
+        picture = next(
+            itertools.chain.from_iterable(self.network.decode(child.estimate, request.height, request.width))
+        )
         for index in shown:
             group.outputs[index].preview = picture
 
-    def _picture(self, group: Group, latents: Tensor) -> Tensor:
-        return self.network.decode(latents, group.job.request.height, group.job.request.width)
+    def _decoding(self, group: Group) -> Decoding:
+        if group.decoding is None:
+            request = group.job.request
+            begin = partial(self.network.decode, height=request.height, width=request.width)
+            group.decoding = Decoding(outputs.to_decode(group), parameters.frames(self.capabilities, request), begin)
+            self._decodings.add(group.decoding)
+        return group.decoding
 
     def _shape(self, request: pb.Request) -> tuple[int, ...]:
-        return parameters.latent_shape(self.capabilities, request.height, request.width)
+        return parameters.latent_shape(self.capabilities, request)
 
-    def _image_tokens(self, request: pb.Request) -> int:
+    def _picture_tokens(self, request: pb.Request) -> int:
         if self.capabilities.channels_first:
             return request.height * request.width // self.capabilities.size_multiple**2
-        return self._shape(request)[0]
+        return self._shape(request)[0] // parameters.latent_frames(self.capabilities, request)
 
     def _prompt_tokens(self, job: Job) -> int:
         """Of all branches: the rows of each tensor that is a sequence."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler
+from diffusers import FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
 
 from flowtick import v1 as pb
 from flowtick.errors import invalid
@@ -15,7 +15,9 @@ from flowtick.models import FlowModel
 
 class Schedule(NamedTuple):
     sigmas: list[float]  # N + 1, ending in 0
-    timesteps: torch.Tensor  # 1000·σ in fp32
+    timesteps: torch.Tensor  # 1000·σ in fp32; UniPC's are cut to whole numbers
+    # For solver="unipc": diffusers' scheduler, before its first step.
+    unipc: Any = None
 
     @classmethod
     def of(cls, sigmas: torch.Tensor) -> "Schedule":
@@ -32,28 +34,41 @@ class Schedule(NamedTuple):
 
 class Schedules:
     def __init__(self, model: FlowModel) -> None:
-        if not model.has_euler_scheduler():
+        self._euler_config = model.euler_config()
+        if self._euler_config is None:
             raise invalid("model", "its scheduler is not supported; use a plain FlowMatchEulerDiscreteScheduler")
         self._model = model
         self._cached = lru_cache(256)(self._make)
 
     def of(self, request: pb.Request, tokens: int) -> Schedule:
-        return self._cached(tuple(request.sigmas), request.num_inference_steps, tokens, request.flow_shift)
+        """`tokens` are those of one picture."""
+        steps, unipc = request.num_inference_steps, request.solver == "unipc"
+        return self._cached(tuple(request.sigmas), steps, tokens, request.flow_shift, unipc)
 
-    def _make(self, given: Sequence[float], steps: int, tokens: int, flow_shift: float) -> Schedule:
-        scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._model.scheduler_config)
+    def _make(self, given: Sequence[float], steps: int, tokens: int, flow_shift: float, unipc: bool) -> Schedule:
+        schedule = self._unipc(given, steps, flow_shift) if unipc else self._euler(given, steps, tokens, flow_shift)
+        if not (np.diff(schedule.sigmas) < 0).all():
+            field = "flow_shift" if flow_shift else "sigmas" if given else "num_inference_steps"
+            raise invalid(field, "two steps are equal in fp32 after the shift; space the steps further apart")
+        return schedule
+
+    def _euler(self, given: Sequence[float], steps: int, tokens: int, flow_shift: float) -> Schedule:
+        scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._euler_config)
         plain = given or self._model.plain_sigmas(steps)
         if flow_shift:
             unshifted = np.array(plain or np.linspace(scheduler.sigma_max, scheduler.sigma_min, steps))
             shifted = flow_shift * unshifted / (1 + (flow_shift - 1) * unshifted)
-            sigmas = torch.tensor([*shifted, 0], dtype=torch.float32)
-        elif plain and list(plain) == [1]:
-            sigmas = torch.tensor([1.0, 0.0])  # which shift_terminal would divide by zero
-        else:
-            with np.errstate(all="ignore"):
-                scheduler.set_timesteps(steps, sigmas=plain, mu=self._model.mu(tokens, steps))
-            sigmas = scheduler.sigmas
-        if not (sigmas.diff() < 0).all():
-            field = "flow_shift" if flow_shift else "sigmas" if given else "num_inference_steps"
-            raise invalid(field, "two steps are equal in fp32 after the shift; space the steps further apart")
-        return Schedule.of(sigmas)
+            return Schedule.of(torch.tensor([*shifted, 0], dtype=torch.float32))
+        if plain and list(plain) == [1]:
+            return Schedule.of(torch.tensor([1.0, 0.0]))  # which shift_terminal would divide by zero
+        with np.errstate(all="ignore"):
+            scheduler.set_timesteps(steps, sigmas=plain, mu=self._model.mu(tokens, steps))
+        return Schedule.of(scheduler.sigmas)
+
+    def _unipc(self, given: Sequence[float], steps: int, flow_shift: float) -> Schedule:
+        shift = {"flow_shift": flow_shift, "shift_terminal": None} if flow_shift else {}
+        scheduler = UniPCMultistepScheduler.from_config(self._model.scheduler_config, **shift)
+        scheduler.set_timesteps(steps, sigmas=np.array(given) if given else None)
+        scheduler.set_begin_index(0)
+        timesteps = torch.cat([scheduler.timesteps.float(), torch.zeros(1)])
+        return Schedule(scheduler.sigmas.tolist(), timesteps, scheduler)

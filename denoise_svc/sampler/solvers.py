@@ -1,7 +1,9 @@
 """Steps without noise that do better than Euler's."""
 
+import copy
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -19,3 +21,11 @@ def dpm2(
     corrected = estimate + (estimate - previous) * ((after - now) / (2 * (now - before)))
     kept = sigmas[step + 1] / sigmas[step]
     return latents * kept + corrected * (1 - kept)
+
+
+def unipc(scheduler: Any, step: int, latents: Tensor, velocity: Tensor) -> tuple[Tensor, Any]:
+    """A step of diffusers' UniPC (arXiv:2302.04867), and the scheduler after it. The one given is left as it was."""
+    after = copy.copy(scheduler)
+    after.model_outputs = list(scheduler.model_outputs)
+    after.timestep_list = list(scheduler.timestep_list)
+    return after.step(velocity[None], after.timesteps[step], latents[None]).prev_sample[0], after

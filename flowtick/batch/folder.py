@@ -5,13 +5,13 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from flowtick import png
+from flowtick import mp4, png
 from flowtick.batch import results
 from flowtick.batch.plan import Plan, digest
 from flowtick.client.result import Result
@@ -19,7 +19,7 @@ from flowtick.errors import Error, invalid, quote
 
 SETTINGS, MANIFEST = "batch.json", "manifest.jsonl"
 _LOCK, _DRAFT = ".flowtick.lock", ".flowtick.draft"
-_RESERVED = re.compile(r"manifest\.jsonl|index(-\d+)?\.html|\d{6,}(\.safetensors|-\d+\.png)")
+_RESERVED = re.compile(r"manifest\.jsonl|index(-\d+)?\.html|\d{6,}(\.safetensors|(-\d+)+\.(png|mp4))")
 _ELSEWHERE = "give another folder with -o"
 
 
@@ -27,7 +27,12 @@ def result_name(index: int) -> str:
     return f"{index:06d}.safetensors"
 
 
-def picture_names(index: int, count: int) -> list[str]:
+def picture_names(index: int, count: int, parameters: Mapping[str, Any]) -> list[str]:
+    """The files of a row's `count` pictures: one for each, or for each clip that they are the frames of."""
+    if "fps" in parameters:
+        return [f"{index:06d}-{output}.mp4" for output in range(count // parameters["num_frames"])]
+    if layers := parameters.get("layers"):
+        return [f"{index:06d}-{number // layers}-{number % layers}.png" for number in range(count)]
     return [f"{index:06d}-{output}.png" for output in range(count)]
 
 
@@ -84,13 +89,17 @@ class Folder:
             with results.opened(self.path / name) as (record, _):
                 if record["index"] != index:
                     return False
-                return all((self.path / picture).exists() for picture in picture_names(index, record["pictures"]))
+                pictures = picture_names(index, record["pictures"], record["parameters"])
+                return all((self.path / picture).exists() for picture in pictures)
         except Error:
             return False
 
     def save(self, index: int, result: Result) -> None:
         """The result goes last, so a row that has one has its pictures."""
-        for name, file in zip(picture_names(index, len(result.png)), result.png, strict=True):
+        files = result.png
+        if files and "fps" in result.parameters:  # a clip to watch; the result keeps the exact frames
+            files = [mp4.encode(frames, result.parameters["fps"]) for frames in result.pixels]
+        for name, file in zip(picture_names(index, len(result.png), result.parameters), files, strict=True):
             self.write(name, [file])
         origin = {"batch": self.id, "index": index, "prompt": self._plan.rows[index].parameters.get("prompt")}
         self.write(result_name(index), [results.encode(result, origin)])
@@ -105,10 +114,10 @@ class Folder:
 
     def _check_own(self, name: str) -> None:
         """Each kind of file shows near its start that flowtick wrote it."""
-        marks = {".png": f"tEXt{png.KEYWORD}", ".jsonl": '{"index": '}
+        marks = {".png": f"tEXt{png.KEYWORD}", ".mp4": png.KEYWORD, ".jsonl": '{"index": '}
         try:
             with (self.path / name).open("rb") as file:
-                start = file.read(256)
+                start = file.read(512)
         except FileNotFoundError:
             return
         if start and marks.get(Path(name).suffix, self.id).encode() not in start:

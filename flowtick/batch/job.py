@@ -6,6 +6,7 @@ from collections.abc import Generator
 
 import grpc
 
+from flowtick import mp4
 from flowtick import v1 as pb
 from flowtick.batch import listing
 from flowtick.batch.folder import Folder
@@ -35,6 +36,8 @@ class BatchRun:
         self._patience = patience
         plan.check(client)
         model = client.capabilities()
+        if "fps" in model.parameters and plan.flags.get("output_type") != "latent":
+            mp4.library()
         self._status = client.status()
         self._denoisers = max(sum(stage.role == "denoiser" and stage.healthy for stage in self._status.stages), 1)
         self._model = _identity(model)

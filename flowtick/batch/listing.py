@@ -35,7 +35,7 @@ def _group(folder: Folder, index: int, row: Row, error: str | None) -> dict[str,
     if error is not None:
         return group | {"file": None, "images": [], "error": error}
     with results.opened(folder.path / result_name(index)) as (record, file):
-        group |= {"file": result_name(index), "images": picture_names(index, record["pictures"])}
+        group |= {"file": result_name(index), "images": picture_names(index, record["pictures"], record["parameters"])}
         if "all_log_probs" in file.keys():  # noqa: SIM118 (it is not a dict)
             group["log_probs"] = file.get_tensor("all_log_probs").tolist()
         return group | {name: record[name] for name in _FROM_RESULT}

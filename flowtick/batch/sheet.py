@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from flowtick import png, tensors
+from flowtick import mp4, png, tensors
 from flowtick.client.result import Result
 from flowtick.errors import invalid, quote
 
@@ -27,27 +27,29 @@ def contact_sheet(
     scores: Any = None,
     prompts: Sequence[str] | None = None,
 ) -> None:
-    """Write one HTML file that holds the results' pictures.
+    """Write one HTML file that holds the results' pictures, layers or clips.
 
     `scores` has a number for each picture: one list, or a list for each result. Results do not hold their prompts, so
     `prompts` has one for each.
     """
     results = [results] if isinstance(results, Result) else list(results)
     for index, result in enumerate(results):
-        if not isinstance(result, Result) or not result.images:
+        if not isinstance(result, Result) or not (result.files or "pixels" in result.tensors):
             raise invalid("results", f"number {index} has no pictures: it is {quote(result)}; leave it out")
     prompts = [prompts] if isinstance(prompts, str) else prompts
     if prompts is not None and len(prompts) != len(results):
         raise invalid("prompts", f"holds {len(prompts)}, for {len(results)} results; give one for each")
-    numbers = iter(_scores(scores, sum(len(result.images) for result in results)))
+    shown = [_embedded(result) for result in results]
+    numbers = iter(_scores(scores, sum(len(files) for files in shown)))
     groups = [
         {
             "index": index,
             "prompt": prompts[index] if prompts else "",
-            "images": [f"data:image/png;base64,{base64.b64encode(png.encode(one)).decode()}" for one in result.pixels],
-            "scores": [] if scores is None else [next(numbers) for _ in result.images],
+            "images": [file for files in shown[index] for file in files],
+            "scores": [] if scores is None else [next(numbers) for _ in shown[index]],
             "log_probs": None if result.all_log_probs is None else result.all_log_probs.tolist(),
-            **{name: getattr(result, name) for name in ("seeds", "sde_steps", "text", "warnings", "parameters")},
+            "seeds": result.seeds or [None] * len(shown[index]),
+            **{name: getattr(result, name) for name in ("sde_steps", "text", "warnings", "parameters")},
         }
         for index, result in enumerate(results)
     ]
@@ -55,6 +57,20 @@ def contact_sheet(
         Path(path).write_bytes(b"".join(render(groups=groups, pages={})))
     except OSError as error:
         raise invalid("path", f"{path} cannot be written ({error.strerror}); make its folder, or room") from None
+
+
+def _embedded(result: Result) -> list[list[str]]:
+    """Each output's files, as URLs that hold them."""
+    if "fps" in result.parameters:
+        mp4.library("results")
+        clips = result.mp4 or [mp4.encode(frames, result.parameters["fps"]) for frames in result.pixels]
+        return [[_data_url("video/mp4", clip)] for clip in clips]
+    outputs = result.pixels.reshape(len(result.pixels), -1, *result.pixels.shape[-3:])
+    return [[_data_url("image/png", png.encode(picture)) for picture in pictures] for pictures in outputs]
+
+
+def _data_url(kind: str, file: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(file).decode()}"
 
 
 def _scores(scores: Any, pictures: int) -> list[float]:

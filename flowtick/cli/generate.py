@@ -1,4 +1,4 @@
-"""Make images, or text, from a prompt or a file of them."""
+"""Make images, clips or text, from a prompt or a file of them."""
 
 import argparse
 import os
@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from flowtick import Client, Result
 
 # The output_type that a file's name asks for.
-_SUFFIXES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
+_SUFFIXES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".mp4": "mp4"}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help='for the demo model, such as "a red circle"')
-    text = "a .png, .jpg or .webp file (default: out.png); several outputs are numbered, and tensors go in .npy files"
+    text = "a .png, .jpg, .webp or .mp4 file (default: out.png or .mp4); several are numbered; tensors go in .npy"
     parser.add_argument("-o", "--output", type=Path, metavar="PATH", help=f"{text}. With --prompts, a folder")
     batch.add_flags(parser)
     shared.add_connection(parser)
@@ -40,7 +40,7 @@ def run(flags: dict[str, Any]) -> None:
         raise invalid("prompt", 'is missing; try: flowtick generate "a red circle" -o out.png')
     kind = _SUFFIXES.get(output.suffix.lower())
     if kind is None or os.path.isdir(output):
-        raise invalid("output", f"{output} is not the name of a PNG, JPEG or WebP file; give one such as out.png")
+        raise invalid("output", f"{output} is not the name of a PNG, JPEG, WebP or MP4 file; give one such as out.png")
     if parameters.setdefault("output_type", kind) not in (kind, "latent"):
         raise invalid("output_type", f"the command writes {output}; give {kind} or latent, or another -o")
     request.build(parameters)
@@ -49,8 +49,12 @@ def run(flags: dict[str, Any]) -> None:
         if not os.access(output.parent, os.W_OK):
             raise PermissionError(f"{output.parent} is read-only")
         with shared.connect(flags) as client:
-            if description := client.capabilities().description:
-                say(description)
+            served = client.capabilities()
+            if served.description:
+                say(served.description)
+            if "fps" in served.parameters and flags["output"] is None and "output_type" not in flags:
+                output = Path("out.mp4")
+                parameters["output_type"] = "mp4"
             result = _follow(client, parameters)
         for warning in result.warnings:
             say(f"warning: {warning}")
@@ -82,8 +86,11 @@ def _save(result: "Result", output: Path) -> None:
         print(inert(result.text))
     if result.finish_reason == "length":
         say("warning: the text stopped at --max-tokens")
-    for index, file in enumerate(result.files):
-        path = output.with_stem(f"{output.stem}-{index}") if len(result.files) > 1 else output
+    each = len(result.files) // len(result.seeds)
+    for number, file in enumerate(result.files):
+        index, frame = divmod(number, each)
+        stem = output.stem + (f"-{index}" if len(result.seeds) > 1 else "")
+        path = output.with_stem(f"{stem}-{frame:0{len(str(each - 1))}}" if each > 1 else stem)
         path.write_bytes(file)
         say(f"wrote {path} (seed {result.seeds[index]})")
     for name in result.tensors:

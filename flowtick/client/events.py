@@ -43,7 +43,7 @@ class Collector:
 
     def _reset(self) -> None:
         self._tensors = Assembler()
-        self._files: dict[int, bytearray] = defaultdict(bytearray)
+        self._files: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
 
     def take(self, message: pb.Event) -> Event | None:
         """The event in a message; None for a part of the result."""
@@ -51,7 +51,7 @@ class Collector:
             case "tensor":
                 self._tensors.add(message.tensor)
             case "image":
-                self._files[message.image.output] += message.image.png
+                self._files[message.image.output, message.image.frame] += message.image.png
             case "progress":
                 progress = message.progress
                 return Event("progress", progress.phase, progress.step, progress.total, progress.tick)
@@ -72,13 +72,14 @@ class Collector:
         for name in EMBEDDINGS:
             if name in arrays and outputs > 1:
                 arrays[name] = np.broadcast_to(arrays[name], (outputs, *arrays[name].shape[1:]))
-        files = [bytes(self._files[output]) for output in sorted(self._files)]
+        files = [bytes(self._files[place]) for place in sorted(self._files)]
         kind = summary.parameters.output_type
         return Result(
             tensors=arrays,
-            png=[] if kind in ("jpeg", "webp") else files,
+            png=[] if kind in ("jpeg", "webp", "mp4") else files,
             jpeg=files if kind == "jpeg" else [],
             webp=files if kind == "webp" else [],
+            mp4=files if kind == "mp4" else [],
             parameters=keywords(summary.parameters),
             seeds=list(summary.seeds),
             sigmas=np.array(summary.sigmas, np.float32),

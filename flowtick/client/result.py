@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from flowtick import png
+from flowtick import mp4, png
+from flowtick.parameters import FRAME_COUNTS
 from flowtick.tensors import BFLOAT16
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class Result:
 
     # By name, in the dtypes that they were made in.
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
-    # With output_type="png": a file for each output, which carries the settings that reproduce it.
+    # With output_type="png": a file for each picture, output by output, which carries the settings that reproduce it.
     png: list[bytes] = field(default_factory=list)
     # The request as it ran, with defaults filled in, and without its prompts, tensors and images.
     parameters: dict[str, Any] = field(default_factory=dict)
@@ -57,9 +58,10 @@ class Result:
     pipeline: str = ""
     # The prompts' tensors that the model read, and that `outputs` did not name.
     left_out: list[str] = field(default_factory=list)
-    # With these output types: a file for each output.
+    # With these output types: a file for each picture, or for each clip.
     jpeg: list[bytes] = field(default_factory=list)
     webp: list[bytes] = field(default_factory=list)
+    mp4: list[bytes] = field(default_factory=list)
 
     latents = _Array()
     all_latents = _Array()
@@ -83,18 +85,32 @@ class Result:
     @property
     def files(self) -> list[bytes]:
         """The pictures' files, in whichever format they were asked for."""
-        return self.png or self.jpeg or self.webp
+        return self.png or self.jpeg or self.webp or self.mp4
+
+    @property
+    def frames(self) -> int | None:
+        """How many frames or layers each output has. None if it is one picture."""
+        return next((self.parameters[name] for name in FRAME_COUNTS if name in self.parameters), None)
 
     @cached_property
     def pixels(self) -> Any:
-        """[B, H, W, 3] uint8, or None."""
-        return np.stack([np.asarray(image) for image in self.images]) if self.files else self.tensors.get("pixels")
+        """[B, H, W, channels] uint8, or [B, frames, H, W, channels]; or None."""
+        if self.mp4:
+            return np.stack([mp4.decode(file) for file in self.mp4])
+        return np.array(self.images) if self.files else self.tensors.get("pixels")
 
     @cached_property
-    def images(self) -> list[Image.Image]:
-        if self.files:
-            return [png.decode(file) for file in self.files]
-        return [Image.fromarray(pixels) for pixels in self.tensors.get("pixels", ())]
+    def images(self) -> list[Any]:
+        """For each output, a PIL image; or the list of its frames or layers."""
+        if self.files and not self.mp4:
+            pictures = [png.decode(file) for file in self.files]
+        elif self.pixels is not None:
+            pictures = [Image.fromarray(one) for one in self.pixels.reshape(-1, *self.pixels.shape[-3:])]
+        else:
+            return []
+        if self.frames is None:
+            return pictures
+        return [pictures[start : start + self.frames] for start in range(0, len(pictures), self.frames)]
 
     def torch(self) -> "dict[str, torch.Tensor]":
         """Every tensor, on the host; bf16 stays bf16."""

@@ -18,6 +18,7 @@ FAMILIES = {
     "StableDiffusion3Pipeline": "sd3:StableDiffusion3",
     "FluxPipeline": "flux:Flux",
     "Flux2KleinPipeline": "flux2_klein:Flux2Klein",
+    "WanPipeline": "wan:Wan",
     "ZImagePipeline": "z_image:ZImage",
 }
 

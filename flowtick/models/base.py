@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -68,8 +68,10 @@ class FlowModel(ABC):
     served_by: ClassVar[str] = "stock"
     # The class in diffusers.loaders that converts other trainers' LoRAs, if there is one.
     lora_loader: ClassVar[str | None] = None
-    # The components that the encoder loads. The denoiser loads "transformer" and "vae".
+    # The components that the encoder loads. The denoiser loads the transformers and "vae".
     encoder_parts: Sequence[str] = ("tokenizer", "text_encoder")
+    # A checkpoint that takes `boundary_ratio` has both of `experts.NAMES`.
+    transformers: Sequence[str] = ("transformer",)
 
     def __init_subclass__(cls) -> None:
         cls.pipeline = vars(cls).get("pipeline") or cls.__name__
@@ -91,12 +93,13 @@ class FlowModel(ABC):
         `parameters` lists only the family's own, such as its scales: the sampler adds those that it serves for all.
         """
 
-    def has_euler_scheduler(self) -> bool:
-        """Whether the sampler's steps are the checkpoint's own."""
+    def euler_config(self) -> Mapping[str, Any] | None:
+        """Of the scheduler that gives Euler's steps their sigmas. None if the sampler cannot serve the checkpoint."""
         config = self.scheduler_config
         altered = config.get("invert_sigmas") or config.get("stochastic_sampling")
         usual = config.get("num_train_timesteps", 1000) == 1000
-        return config.get("_class_name") == "FlowMatchEulerDiscreteScheduler" and usual and not altered
+        is_euler = config.get("_class_name") == "FlowMatchEulerDiscreteScheduler"
+        return config if is_euler and usual and not altered else None
 
     def example_prompt(self, described: pb.Capabilities) -> dict[str, Tensor]:
         """Tensors in the shapes that `encode` makes, for the denoiser to warm up on."""
@@ -141,7 +144,7 @@ class FlowModel(ABC):
         return np.linspace(1, 1 / steps, steps).tolist()
 
     def mu(self, tokens: int, steps: int) -> float:
-        """The dynamic shift for an image of so many tokens, if the checkpoint's scheduler has one."""
+        """The dynamic shift for one picture of so many tokens, if the checkpoint's scheduler has one."""
         config = self.scheduler_config
         fewest, most = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
         slope = (config.get("max_shift", 1.15) - config.get("base_shift", 0.5)) / (most - fewest)
@@ -162,6 +165,10 @@ class FlowModel(ABC):
         vae = self.parts["vae"]
         scaled = latents[None].to(vae.dtype) / vae.config.scaling_factor + (vae.config.shift_factor or 0)
         return vae.decode(scaled).sample[0]
+
+    def decode_frames(self, latents: Tensor, height: int, width: int) -> Iterator[Sequence[Tensor]]:
+        """One sample's pictures, as `decode` gives one, a few or none at a time: other requests run in between."""
+        yield [self.decode(latents, height, width)]
 
     @property
     def vae_stride(self) -> int:

@@ -19,6 +19,7 @@ class Row(NamedTuple):
     guidance_scale: float | None
     height: int
     width: int
+    transformer: str = "transformer"
 
     def form(self, padded: bool = False) -> Hashable:
         """Equal for rows that can share a call; with `padded`, whatever their prompts' lengths."""
@@ -27,7 +28,7 @@ class Row(NamedTuple):
             for name, tensor in sorted(self.prompt.items())
             if not (padded and name == "prompt_embeds")
         )
-        return self.height, self.width, shapes
+        return self.transformer, self.height, self.width, self.latents.shape, shapes
 
 
 def velocities(family: type[FlowModel], transformer: Any, rows: Sequence[Row], dtype: torch.dtype) -> Tensor:

@@ -41,6 +41,7 @@ class QwenImage21(FlowModel):
             ),
             size_multiple=2 * _STRIDE,
             latent_stride=_STRIDE,
+            picture_channels=4,
             latent_channels=self.config["in_channels"],
             embedding_width=self.config["context_in_dim"],
             conditioning={"image_latents": self.config["in_channels"], "image_grids": 2, "prompt_image_slots": 1},

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from flowtick import parameters, sde
 from flowtick.errors import invalid, quote
-from flowtick.models import FlowModel
+from flowtick.models import FlowModel, experts
 from flowtick.models.qwen_image import QwenImage
 
 
@@ -29,6 +29,14 @@ class Setting:
     guidance_scale: Any = None
     # The prompts' other tensors, such as `pooled_prompt_embeds`, without a batch's dimension.
     others: Mapping[str, Tensor] = field(default_factory=dict)
+    # None for a model with one transformer.
+    boundary_ratio: float | None = None
+    guidance_scale_2: float | None = None
+
+    def scales(self, timestep: float) -> "Setting":
+        """With the guidance of the transformer that takes this timestep."""
+        second = experts.is_second(timestep, self.boundary_ratio)
+        return dataclasses.replace(self, guidance_scale=self.guidance_scale_2) if second else self
 
     def branches(self) -> list[dict[str, Tensor]]:
         """The named tensors of the prompt, and then of the negative prompt if the row is guided. Each is [1, ...]."""

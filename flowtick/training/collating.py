@@ -55,6 +55,8 @@ def _check_alike(part: Batch, first: Batch, index: int) -> None:
     remedy = "collate each stack's rollouts on their own"
     if part.family is not first.family:
         raise invalid("rollouts", f"numbers 0 and {index} are of different models; {remedy}")
+    if part.latents.shape[1:] != first.latents.shape[1:]:
+        raise invalid("rollouts", f"numbers 0 and {index} differ in frames or layers; collate each count on its own")
     if (ours.dtype, ours.shape[1]) != (theirs.dtype, theirs.shape[1]):
         raise invalid("rollouts", f"the embeddings of numbers 0 and {index} differ in width or dtype; {remedy}")
 
@@ -150,4 +152,6 @@ def _setting(result: Result) -> Setting:
         cfg_normalize=result.parameters.get("cfg_normalize", False),
         guidance_scale=result.parameters.get("guidance_scale"),
         others=named,
+        boundary_ratio=result.parameters.get("boundary_ratio"),
+        guidance_scale_2=result.parameters.get("guidance_scale_2"),
     )

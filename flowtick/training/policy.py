@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from flowtick import sde
 from flowtick.client.result import Result
 from flowtick.errors import invalid, quote
-from flowtick.models import calls
+from flowtick.models import calls, experts
 from flowtick.training.batch import Batch
 from flowtick.training.collating import collate
 
@@ -33,27 +33,34 @@ def velocity(
     It is taken at each row's own latents and σ, or at those given. Rows share a call where they can, and prompts are
     padded only to the longest in theirs. With `exact`, each branch of each row has a call to itself, as in a denoiser
     with --exact.
+
+    For a model with two transformers, give a dict or a `ModuleDict` of "transformer" and "transformer_2".
     """
     _check(batch)
     if (latents is None) != (sigma is None) or (batch.clean and latents is None):
         raise invalid("sigma" if sigma is None else "latents", "is missing; give the noisy latents and their sigma")
     if latents is not None and sigma is not None:
         batch = _at(batch, latents, sigma)
-    dtype = _dtype(model)
+    timesteps = batch.timesteps.tolist()
     rows: dict[tuple[int, int], calls.Row] = {}
     passes: dict[Hashable, list[tuple[int, int]]] = {}
-    for index, (one, timestep) in enumerate(zip(batch.settings, batch.timesteps.tolist(), strict=True)):
+    for index, (one, timestep) in enumerate(zip(batch.settings, timesteps, strict=True)):
+        name = experts.NAMES[experts.is_second(timestep, one.boundary_ratio)]
         for branch, prompt in enumerate(one.branches()):
-            row = calls.Row(batch.latents[index], timestep, prompt, one.guidance_scale, batch.height, batch.width)
+            row = calls.Row(batch.latents[index], timestep, prompt, one.guidance_scale, batch.height, batch.width, name)
             rows[index, branch] = row
             key = index if exact else row.form(padded=batch.family.takes_padding)
             passes.setdefault((branch, key), []).append((index, branch))
     found: dict[tuple[int, int], Tensor] = {}
     for places in passes.values():
-        velocities = calls.velocities(batch.family, model, [rows[place] for place in places], dtype)
+        together = [rows[place] for place in places]
+        transformer = _transformer(model, together[0].transformer)
+        velocities = calls.velocities(batch.family, transformer, together, _dtype(transformer))
         found.update(zip(places, velocities, strict=True))
     guided = [
-        batch.family.guide(found[index, 0], found[index, 1], one) if (index, 1) in found else found[index, 0]
+        batch.family.guide(found[index, 0], found[index, 1], one.scales(timesteps[index]))
+        if (index, 1) in found
+        else found[index, 0]
         for index, one in enumerate(batch.settings)
     ]
     return torch.stack(guided)
@@ -132,6 +139,15 @@ def _at(batch: Batch, latents: Tensor, sigma: Tensor | float) -> Batch:
     return dataclasses.replace(batch, latents=latents, timesteps=(sigmas * 1000).expand(len(batch)))
 
 
+def _transformer(model: Any, name: str) -> Any:
+    holder = model.get_base_model() if hasattr(model, "get_base_model") else model
+    both = holder if isinstance(holder, Mapping | torch.nn.ModuleDict) else {"transformer": model}
+    if name not in both:
+        raise invalid("model", f'some rows are steps of {name}; give a dict that holds it as "{name}"')
+    return both[name]
+
+
 def _dtype(model: Any) -> torch.dtype:
-    """That of the base weights: peft keeps a LoRA in fp32 beside them."""
-    return next(weight.dtype for name, weight in model.named_parameters() if "lora_" not in name)
+    """That of the base weights: peft keeps a LoRA in fp32 beside them, and diffusers a few of some models' layers."""
+    apart = ("lora_", *(getattr(model, "_keep_in_fp32_modules", None) or ()))
+    return next(weight.dtype for name, weight in model.named_parameters() if not any(part in name for part in apart))

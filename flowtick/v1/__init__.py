@@ -23,5 +23,5 @@ from flowtick.v1.stages_pb2 import (
     UploadResponse,
     WeightsKey,
 )
-from flowtick.v1.status_pb2 import AdapterStatus, Capabilities, Guidance, InputImages, StageStatus, Status
+from flowtick.v1.status_pb2 import AdapterStatus, Capabilities, Frames, Guidance, InputImages, StageStatus, Status
 from flowtick.v1.tensor_pb2 import Tensor, TensorChunk, TensorSpec

@@ -92,7 +92,9 @@ global___Progress = Progress
 
 @typing.final
 class Preview(google.protobuf.message.Message):
-    """The model's estimate of a finished output, at most 512 pixels a side. A reader that falls behind misses some."""
+    """The model's estimate of a finished output, or of its first frame or layer, at most 512 pixels a side.
+    A reader that falls behind misses some.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -115,21 +117,25 @@ global___Preview = Preview
 
 @typing.final
 class Image(google.protobuf.message.Message):
-    """Up to 256 KiB of an output's file, in the format that output_type names. Join the pieces of one output in order."""
+    """Up to 256 KiB of a file, in the format that output_type names. Join the pieces of one output and frame in order."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OUTPUT_FIELD_NUMBER: builtins.int
     PNG_FIELD_NUMBER: builtins.int
+    FRAME_FIELD_NUMBER: builtins.int
     output: builtins.int
     png: builtins.bytes
+    frame: builtins.int
+    """Which of the output's frames or layers. An MP4 file holds them all."""
     def __init__(
         self,
         *,
         output: builtins.int = ...,
         png: builtins.bytes = ...,
+        frame: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["output", b"output", "png", b"png"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frame", b"frame", "output", b"output", "png", b"png"]) -> None: ...
 
 global___Image = Image
 

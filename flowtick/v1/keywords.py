@@ -47,7 +47,7 @@ class GenerateKeywords(TypedDict, total=False):
     flow_shift: Any
     """A fixed shift of the schedule, in place of the checkpoint's. (double)"""
     solver: Any
-    """"euler", or "dpm2" for DPM-Solver++ on the steps after the last noisy one. (string)"""
+    """"euler"; "dpm2" for DPM-Solver++ on the steps after the last noisy one; or "unipc", if the checkpoint has it. (string)"""
     true_cfg_scale: Any
     """Classifier-free guidance; it runs above 1, given a negative prompt. (double)"""
     cfg_normalize: Any
@@ -61,7 +61,7 @@ class GenerateKeywords(TypedDict, total=False):
     seeds: Any
     """One seed for each output, in place of seed. (repeated int64)"""
     output_type: Any
-    """"png", "jpeg" or "webp" (Image events), "pil" or "np" (the pixels tensor), or "latent" (the latents tensor). (string)"""
+    """"png", "jpeg", "webp" or "mp4" (Image events), "pil" or "np" (the pixels tensor), or "latent" (the latents tensor). (string)"""
     strength: Any
     """How much of `image` to redraw, above 0 and up to 1: the share of the schedule that runs. (double)"""
     mask_image: Any

@@ -118,7 +118,7 @@ class Request(google.protobuf.message.Message):
     flow_shift: builtins.float
     """A fixed shift of the schedule, in place of the checkpoint's."""
     solver: builtins.str
-    """"euler", or "dpm2" for DPM-Solver++ on the steps after the last noisy one."""
+    """"euler"; "dpm2" for DPM-Solver++ on the steps after the last noisy one; or "unipc", if the checkpoint has it."""
     true_cfg_scale: builtins.float
     """Classifier-free guidance; it runs above 1, given a negative prompt."""
     cfg_normalize: builtins.bool
@@ -130,7 +130,7 @@ class Request(google.protobuf.message.Message):
     seed: builtins.int
     """Output 0's seed, from which the others are derived. Drawn at random when unset."""
     output_type: builtins.str
-    """"png", "jpeg" or "webp" (Image events), "pil" or "np" (the pixels tensor), or "latent" (the latents tensor)."""
+    """"png", "jpeg", "webp" or "mp4" (Image events), "pil" or "np" (the pixels tensor), or "latent" (the latents tensor)."""
     strength: builtins.float
     """Image to image, and inpainting.
 

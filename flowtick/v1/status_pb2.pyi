@@ -109,6 +109,8 @@ class Capabilities(google.protobuf.message.Message):
     MAX_SIDE_FIELD_NUMBER: builtins.int
     IDLE_UP_TO_FIELD_NUMBER: builtins.int
     INPUT_IMAGES_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    PICTURE_CHANNELS_FIELD_NUMBER: builtins.int
     pipeline: builtins.str
     model: builtins.str
     """The checkpoint's name."""
@@ -139,6 +141,8 @@ class Capabilities(google.protobuf.message.Message):
     """Whether latents are [B, C, H, W], rather than [B, T, C]."""
     max_side: builtins.int
     """The largest height and width, if the model has one."""
+    picture_channels: builtins.int
+    """The channels of a picture. Unset, there are 3."""
     @property
     def methods(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Of "generate", "rollout", "encode", "load_adapter" and "update_weights"."""
@@ -179,6 +183,10 @@ class Capabilities(google.protobuf.message.Message):
     def input_images(self) -> global___InputImages:
         """How it takes `image`. Unset, the pipeline checks that itself."""
 
+    @property
+    def frames(self) -> global___Frames:
+        """Set if an output is several pictures: a clip, or layers."""
+
     def __init__(
         self,
         *,
@@ -208,12 +216,45 @@ class Capabilities(google.protobuf.message.Message):
         max_side: builtins.int = ...,
         idle_up_to: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         input_images: global___InputImages | None = ...,
+        frames: global___Frames | None = ...,
+        picture_channels: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "defaults", b"defaults", "guidance", b"guidance", "input_images", b"input_images", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "channels_first", b"channels_first", "conditioning", b"conditioning", "defaults", b"defaults", "description", b"description", "dtype", b"dtype", "embedding_width", b"embedding_width", "fingerprint", b"fingerprint", "guidance", b"guidance", "idle_up_to", b"idle_up_to", "input_images", b"input_images", "latent_channels", b"latent_channels", "latent_stride", b"latent_stride", "limits", b"limits", "max_sequence_length", b"max_sequence_length", "max_side", b"max_side", "methods", b"methods", "modalities", b"modalities", "model", b"model", "parameters", b"parameters", "pipeline", b"pipeline", "remedies", b"remedies", "size_multiple", b"size_multiple", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids", "thinker_fingerprint", b"thinker_fingerprint", "uncounted_rows", b"uncounted_rows", "uses_encoder", b"uses_encoder"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "defaults", b"defaults", "frames", b"frames", "guidance", b"guidance", "input_images", b"input_images", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "channels_first", b"channels_first", "conditioning", b"conditioning", "defaults", b"defaults", "description", b"description", "dtype", b"dtype", "embedding_width", b"embedding_width", "fingerprint", b"fingerprint", "frames", b"frames", "guidance", b"guidance", "idle_up_to", b"idle_up_to", "input_images", b"input_images", "latent_channels", b"latent_channels", "latent_stride", b"latent_stride", "limits", b"limits", "max_sequence_length", b"max_sequence_length", "max_side", b"max_side", "methods", b"methods", "modalities", b"modalities", "model", b"model", "parameters", b"parameters", "picture_channels", b"picture_channels", "pipeline", b"pipeline", "remedies", b"remedies", "size_multiple", b"size_multiple", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids", "thinker_fingerprint", b"thinker_fingerprint", "uncounted_rows", b"uncounted_rows", "uses_encoder", b"uses_encoder"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids"]) -> typing.Literal["supports_pre_tokenized_prompt_ids"] | None: ...
 
 global___Capabilities = Capabilities
+
+@typing.final
+class Frames(google.protobuf.message.Message):
+    """An output of n pictures has (n - 1) / stride + 1 + hidden frames of latents. With channels_first they are F in
+    [B, C, F, H, W]; otherwise their tokens follow one another.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    STRIDE_FIELD_NUMBER: builtins.int
+    HIDDEN_FIELD_NUMBER: builtins.int
+    MOST_FIELD_NUMBER: builtins.int
+    count: builtins.str
+    """The Request field that holds n: "num_frames" or "layers"."""
+    stride: builtins.int
+    hidden: builtins.int
+    """Frames of latents that become no picture."""
+    most: builtins.int
+    """The largest n that the model has positions for."""
+    def __init__(
+        self,
+        *,
+        count: builtins.str = ...,
+        stride: builtins.int = ...,
+        hidden: builtins.int = ...,
+        most: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "hidden", b"hidden", "most", b"most", "stride", b"stride"]) -> None: ...
+
+global___Frames = Frames
 
 @typing.final
 class InputImages(google.protobuf.message.Message):

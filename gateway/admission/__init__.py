@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from flowtick import lossy
 from flowtick import v1 as pb
 from flowtick.errors import invalid
 from flowtick.options import Limits
@@ -67,7 +66,6 @@ def _admit(method: str, asked: pb.Request, capabilities: pb.Capabilities, limits
             raise invalid("num_outputs_per_prompt", "text comes one answer at a time; send a request for each")
         idle = [name for name in given(asked) if name in (*with_role(Role.DRAWING), "preview_every")]
         return Admitted(job, [f"{name} has no effect on text alone" for name in idle])
-    lossy.check_size(request.output_type, request.height, request.width)
     sampling.check(method, request, capabilities, limits)
     if not request.think:
         warnings += fields.idle_writing(asked)

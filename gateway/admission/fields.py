@@ -30,6 +30,7 @@ _REMEDIES = {"think": "start the stack with --thinker", "modalities": "text need
 _KEYWORDS = {plural: keyword for keyword, plural in PLURALS.items()}
 # Far above any use, and far below where fp32 overflows.
 _LARGEST_SCALE = 1e6
+_MOST_FPS = 240
 _YEAR = 366 * 24 * 3600
 
 
@@ -141,6 +142,11 @@ def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Lim
         "sde_window_size": (1, math.inf, ""),
         "tail_steps": (1, math.inf, ""),
         "flow_shift": (1 / _LARGEST_SCALE, _LARGEST_SCALE, ""),
+        "num_frames": (1, capabilities.frames.most or math.inf, ""),
+        "layers": (1, capabilities.frames.most or math.inf, ""),
+        "fps": (1, _MOST_FPS, ""),
+        "boundary_ratio": (0, 1, ""),
+        "guidance_scale_2": (0, _LARGEST_SCALE, ""),
         "preview_every": (1, math.inf, ""),
         "timeout": (1e-9, _YEAR, ""),
         "lora_scale": (-_LARGEST_SCALE, _LARGEST_SCALE, ""),
@@ -149,10 +155,12 @@ def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Lim
         ),
     }
     latent = ("latent",) if capabilities.latent_channels else ()
+    clip = ("mp4",) if "fps" in capabilities.parameters else ()
+    own_solver = ("unipc",) if capabilities.defaults.solver == "unipc" else ()
     choices = {
         "sde_type": SDE_TYPES,
-        "output_type": ("png", "jpeg", "webp", "pil", "np", *latent),
-        "solver": SOLVERS,
+        "output_type": ("png", "jpeg", "webp", "pil", "np", *latent, *clip),
+        "solver": (*SOLVERS, *own_solver),
         "outputs": (*OUTPUTS, *conditioning_names(capabilities)),
     }
     for field, value in request.ListFields():
@@ -170,6 +178,8 @@ def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Lim
 def fill_defaults(method: str, request: pb.Request, capabilities: pb.Capabilities) -> None:
     defaults: dict[str, Any] = {"output_type": "png", "progress": True, "modalities": capabilities.modalities[:1]}
     defaults |= {field.name: value for field, value in capabilities.defaults.ListFields()}
+    if method == "rollout" and defaults.get("solver") == "unipc":
+        defaults["solver"] = "euler"
     skipped = {*given(request), "extra_args", *(name for name in defaults if method not in TABLE[name].methods)}
     if not request.HasField("sde_window_size"):
         skipped.add("sde_window_range")

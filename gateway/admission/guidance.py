@@ -14,10 +14,13 @@ def resolve(asked: pb.Request, job: pb.Job, capabilities: pb.Capabilities) -> tu
     if not declared and not ("negative_prompt" in capabilities.parameters and request.HasField("true_cfg_scale")):
         return False, []
     rule = capabilities.guidance if declared else _USUAL
+    if "guidance_scale_2" in capabilities.parameters and not request.HasField("guidance_scale_2"):
+        request.guidance_scale_2 = request.guidance_scale
     if getattr(request, rule.scale) <= rule.above:
         _drop_negative(job, text_too=declared)
-        idle = f"the negative prompt has no effect unless {rule.scale} is above {rule.above:g}"
-        return False, [idle] if has_negative(asked) else []
+        unused = {"the negative prompt": has_negative(asked), "guidance_scale_2": asked.guidance_scale_2 > rule.above}
+        condition = f"unless {rule.scale} is above {rule.above:g}"
+        return False, [f"{name} has no effect {condition}" for name, given in unused.items() if given]
     if has_negative(asked):
         return True, []
     if rule.implies_negative:

@@ -5,7 +5,7 @@ import secrets
 
 import numpy as np
 
-from flowtick import parameters, tensors
+from flowtick import lossy, mp4, parameters, tensors
 from flowtick import v1 as pb
 from flowtick.errors import invalid
 from flowtick.options import Limits
@@ -51,13 +51,15 @@ def check(method: str, request: pb.Request, capabilities: pb.Capabilities, limit
     _check_size(request, capabilities, limits)
     _check_schedule(request)
     if method == "rollout":
+        if request.solver == "unipc":
+            raise invalid("solver", 'unipc corrects the states that a log-prob is of; use "euler" or "dpm2"')
         window.check(request)
-    shape = latent_shape(capabilities, request.height, request.width)
+    shape = latent_shape(capabilities, request)
     if request.HasField("latents"):
         _check_latents(request, shape)
     elif request.start_step:
         raise invalid("start_step", "resumes a run; give the `latents` that it stopped with")
-    _check_result_size(method, request, 4 * math.prod(shape), limits)
+    _check_result_size(method, request, capabilities, limits)
 
 
 def idle_settings(method: str, asked: pb.Request, request: pb.Request, guided: bool) -> list[str]:
@@ -67,6 +69,8 @@ def idle_settings(method: str, asked: pb.Request, request: pb.Request, guided: b
         warnings.append("sde_window_range has no effect without sde_window_size")
     if request.HasField("tail_steps") and window.idle_tail(request):
         warnings.append("tail_steps has no effect: no more steps than that follow the window")
+    if request.solver == "unipc" and stop_step(request) < request.num_inference_steps:
+        warnings.append('these latents are of unipc, which cannot resume; for a hand-off, give solver="euler"')
     sent = wanted(request, method)
     unmade = set(OUTPUTS) - sent
     if absent := [name for name in asked.outputs if name in unmade or (name.startswith(NEGATIVE) and not guided)]:
@@ -95,6 +99,21 @@ def _check_size(request: pb.Request, capabilities: pb.Capabilities, limits: Limi
             "height" if request.height >= request.width else "width",
             f"{request.width}×{request.height} is over {limits.max_pixels} pixels; ask for less, or raise --max-pixels",
         )
+    if capabilities.HasField("frames"):
+        _check_frames(request, capabilities.frames, limits)
+    lossy.check_size(request.output_type, request.height, request.width)
+    if request.output_type == "mp4":
+        mp4.check_size(request.height, request.width)
+
+
+def _check_frames(request: pb.Request, rule: pb.Frames, limits: Limits) -> None:
+    count = getattr(request, rule.count)
+    if rest := (count - 1) % rule.stride:
+        near = f"use {count - rest} or {count - rest + rule.stride}"
+        raise invalid(rule.count, f"{count} is not one more than a multiple of {rule.stride}; {near}")
+    if count * request.height * request.width > limits.max_clip_pixels:
+        problem = f"{count} pictures of {request.width}×{request.height} are over {limits.max_clip_pixels} pixels"
+        raise invalid(rule.count, f"{problem}; ask for less, or raise --max-clip-pixels")
 
 
 def _check_schedule(request: pb.Request) -> None:
@@ -108,8 +127,9 @@ def _check_schedule(request: pb.Request) -> None:
         raise invalid("stop_step", f"{stop} is past the schedule; give at most num_inference_steps, {steps}")
     if request.start_step and request.start_step >= stop:
         raise invalid("start_step", f"{request.start_step} leaves no step to run; give less than {stop}")
-    if request.start_step and request.solver == "dpm2":
-        raise invalid("start_step", 'dpm2 needs the step before, so the halves would not equal the whole; use "euler"')
+    if request.start_step and request.solver in ("dpm2", "unipc"):
+        problem = f"{request.solver} needs the step before, so the halves would not equal the whole"
+        raise invalid("start_step", f'{problem}; give both solver="euler"')
 
 
 def _check_latents(request: pb.Request, shape: tuple[int, ...]) -> None:
@@ -129,8 +149,10 @@ def _check_latents(request: pb.Request, shape: tuple[int, ...]) -> None:
     request.latents.CopyFrom(tensors.encode(latents.astype(np.float32, copy=False)))
 
 
-def _check_result_size(method: str, request: pb.Request, latent_bytes: int, limits: Limits) -> None:
-    picture, states = 3 * request.height * request.width, stop_step(request) - request.start_step + 1
+def _check_result_size(method: str, request: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
+    latent_bytes = 4 * math.prod(latent_shape(capabilities, request))
+    picture = math.prod(parameters.pixel_shape(capabilities, request))
+    states = stop_step(request) - request.start_step + 1
     steps = len(parameters.window(request))
     each = {
         "pixels": picture,

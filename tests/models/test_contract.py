@@ -1,6 +1,5 @@
 """What every family promises, against its stock pipeline and peft."""
 
-import copy
 import dataclasses
 
 import numpy as np
@@ -10,6 +9,7 @@ from diffusers.utils import set_weights_and_activate_adapters
 from peft import LoraConfig, get_peft_model_state_dict
 
 import flowtick
+from denoise_svc import files
 from flowtick import training
 from flowtick.parameters import NEGATIVE, TABLE, Role, conditioning_names
 from tests.support.checks import assert_same_bits, grey_levels_apart, refused
@@ -50,7 +50,7 @@ def test_generate_is_within_one_grey_level_of_the_stock_pipeline(any_served):
         result = served.local.generate(**keywords, seed=3, num_outputs_per_prompt=2)
         steps = {"num_inference_steps": len(result.sigmas) - 1}
         generators = [torch.Generator().manual_seed(seed) for seed in reference.group_seeds(3, 2)]
-        expected = [served.stock(**keywords | steps, generator=generator).images[0] for generator in generators]
+        expected = [stock_rollout.draw(served.stock, **keywords | steps, generator=one) for one in generators]
         assert grey_levels_apart(result.pixels, np.stack(expected)) <= 1 < result.pixels.std()
 
 
@@ -100,7 +100,7 @@ def test_two_halves_from_embeddings_are_the_same_bits_as_the_whole_from_text(ser
     encoded = local.encode(**{name: value for name, value in served.guided.items() if "encode" in TABLE[name].methods})
     assert all(np.array_equal(array, whole.tensors[name]) for name, array in encoded.tensors.items())
     keywords = {name: value for name, value in served.guided.items() if TABLE[name].role is not Role.TEXT} | embeds
-    first = local.generate(**keywords, **same, stop_step=2)
+    first = local.generate(**keywords, **same, stop_step=2, solver="euler")
     assert_same_bits(local.rollout(**keywords, **same, sde_steps=[3], latents=first.latents, start_step=2), whole)
 
 
@@ -108,12 +108,11 @@ def test_a_lora_equals_pefts_and_the_kits_drift_is_under_1e_5(served):
     policy, local = served.policy(), served.local
     local.load_adapter("a", get_peft_model_state_dict(policy), alpha=5)
     keywords = served.guided | WINDOW | {"seed": 0}
-    result, adapted = local.rollout(**keywords, adapter="a"), copy.copy(served.stock)
-    adapted.__dict__["transformer"] = policy.base_model.model
+    result, adapted = local.rollout(**keywords, adapter="a"), served.stock_on(policy.base_model.model)
     assert_matches(result, stock_rollout.rollout(adapted, **keywords))
     others = local.rollout(**served.plain | WINDOW | {"prompt": LONGER}, adapter="a", sde_branches=[2, 1])
     batch = training.collate([result, others])
-    assert training.drift(policy, batch) < 1e-5 < training.drift(served.stock.transformer, batch)
+    assert training.drift(policy, batch) < 1e-5 < training.drift(served.base(), batch)
 
 
 def with_two_adapters(served, local, dtype):
@@ -153,10 +152,10 @@ def test_with_exact_the_drift_is_zero_with_gradients_on_in_any_batch(served, dty
 
 
 def test_an_update_of_the_base_weights_equals_stock_on_them_and_can_be_undone(served):
-    keywords, changed = served.plain | WINDOW | {"seed": 0}, copy.copy(served.stock)
+    keywords, model = served.plain | WINDOW | {"seed": 0}, served.base()
     before = served.local.rollout(**keywords)
-    changed.__dict__["transformer"] = copy.deepcopy(served.stock.transformer)
-    weights = dict(changed.transformer.named_parameters())
+    changed = served.stock_on(model)
+    weights = {name.removeprefix("transformer."): weight for name, weight in model.named_parameters()}
     for weight in weights.values():
         weight.data *= 1.05
     served.local.update_weights({name: weight.data for name, weight in weights.items()})
@@ -171,13 +170,15 @@ def test_the_last_preview_is_the_picture(served):
     started = served.local.start("generate", **served.plain, num_inference_steps=4, preview_every=2, seeds=[0, 1])
     (result,) = served.local.finish([started], most_samples=1)
     first, last = started.previews
-    assert grey_levels_apart(last, result.pixels) <= 1 < grey_levels_apart(first, result.pixels)
+    picture = result.pixels[:, 0] if result.frames else result.pixels
+    assert grey_levels_apart(last, picture) <= 1 < grey_levels_apart(first, picture)
 
 
 def test_what_a_family_does_not_advertise_is_refused_by_name(any_served):
     values = {"guidance_scale": 9.0, "true_cfg_scale": 2.0, "cfg_normalize": True, "img_cfg_scale": 2.0, "think": True}
     values |= {"t5_prompt_ids": [1], "pooled_prompt_embeds": np.ones(3), "negative_prompt": "a"}
-    values |= {"image": picture(8, 8)}
+    values |= {"image": picture(8, 8), "mask_image": picture(8, 8), "strength": 0.5, "num_frames": 5, "fps": 8}
+    values |= {"guidance_scale_2": 2.0, "boundary_ratio": 0.5, "layers": 2, "resolution": 64, "use_en_prompt": True}
     served = any_served.local.capabilities
     for name in values.keys() - {*served.parameters, *served.idle_up_to}:
         with refused(name):
@@ -219,7 +220,7 @@ def test_every_advertised_field_changes_the_result(any_served):
         "sde_steps": ([0], {}),
         "sde_branches": ([2], {"num_outputs_per_prompt": 2}),
         "share_initial_noise": (True, {"num_outputs_per_prompt": 2}),
-        "tail_steps": (1, {"sde_steps": [0]}),
+        "tail_steps": (1, {"sde_steps": [0], "num_inference_steps": 4}),
         "logprobs": (False, {}),
         "include_logprob_normalizer": (False, {}),
         "outputs": (["pixels"], {}),
@@ -233,6 +234,8 @@ def test_every_advertised_field_changes_the_result(any_served):
         "adapters": (["a"], {}),
         "lora_scales": ([0.5], {"adapters": ["a"]}),
         "preview_every": (1, {}),
+        "num_frames": (9, {}),
+        "fps": (8, {"output_type": "mp4"}),
     }
     pictures = base.get("image", [])
     pictures = pictures if isinstance(pictures, list) else [pictures]
@@ -270,7 +273,9 @@ def test_every_advertised_field_changes_the_result(any_served):
         (result,) = local.finish([started])
         # What merely echoes the prompt is no effect.
         drawn = result.tensors.keys() - set(conditioning_names(served))
-        return {name: result.tensors[name].tobytes() for name in drawn}, len(started.previews)
+        request = started.message.request
+        clip = list(files.of_output(result.pixels[0], request, {}, [])) if request.output_type == "mp4" else None
+        return {name: result.tensors[name].tobytes() for name in drawn}, len(started.previews), clip
 
     plain = outcome(base)
     for name in served.parameters:
@@ -281,6 +286,6 @@ def test_every_advertised_field_changes_the_result(any_served):
 def test_a_saved_result_trains_as_the_live_one_does(served, tmp_path):
     result = served.local.rollout(**served.guided, **WINDOW, seed=0)
     result.save(tmp_path / "one.safetensors")
-    assert training.drift(served.stock.transformer, flowtick.load(tmp_path / "one.safetensors")) < 1e-5
+    assert training.drift(served.base(), flowtick.load(tmp_path / "one.safetensors")) < 1e-5
     with refused("rollouts", "unknown pipeline"):
         training.collate(dataclasses.replace(result, pipeline="os:system"))

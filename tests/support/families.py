@@ -1,5 +1,6 @@
 """A tiny checkpoint of each family, and the keywords that suit it. The contract suite runs over all of them."""
 
+import copy
 import json
 import sys
 from collections.abc import Callable
@@ -49,6 +50,7 @@ def picture(width, height, seed=0, mode="RGB"):
 
 
 EDIT = {"height": 32, "width": 48, "image": [picture(50, 26), picture(40, 43)]}
+CLIP = SMALL | {"width": 32, "num_frames": 5}
 FAMILIES = {
     "qwen_image": Family(
         lambda folder: random_model.write(folder, layers=2, heads=2, head_dim=10, vae_dim=4),
@@ -73,6 +75,15 @@ FAMILIES = {
     "flux2 klein base": Family(_of(made.flux2_klein), SMALL, {"guidance_scale": 3.0}, NO_CFG),
     "flux2 klein": Family(_of(made.flux2_klein, distilled=True), SMALL, None, variant=True),
     "z_image": Family(_of(made.z_image), SMALL, CFG, {"guidance_scale": 0.0}),
+    "wan 2.2 a14b": Family(
+        _of(made.wan, two=True),
+        CLIP,
+        CFG | {"guidance_scale_2": 2.0},
+        NO_CFG,
+        changes={"guidance_scale_2": (4.0, {}), "boundary_ratio": (0.2, {})},
+    ),
+    "wan 2.2 5b": Family(_of(made.wan, five_b=True), CLIP | {"height": 32, "width": 64}, CFG, NO_CFG, variant=True),
+    "wan 2.1 with euler": Family(_of(made.wan, unipc=False), CLIP | {"num_frames": 1}, CFG, NO_CFG, variant=True),
     "a user's own": Family(_of(made.aura_flow), SMALL, CFG, NO_CFG, "examples.custom_model:AuraFlow"),
 }
 
@@ -91,11 +102,24 @@ class Served:
     def stock(self):
         return load_stock(self.folder)
 
+    def base(self, dtype=torch.float32):
+        """A new copy of the transformer; or of both, in a ModuleDict."""
+        kind = type(self.stock.transformer)
+        found = {
+            path.name: kind.from_pretrained(path, dtype=dtype) for path in sorted(self.folder.glob("transformer*"))
+        }
+        return torch.nn.ModuleDict(found) if len(found) > 1 else found["transformer"]
+
+    def stock_on(self, model):
+        """The stock pipeline with what `base` returned."""
+        changed = copy.copy(self.stock)
+        vars(changed).update(model.items() if isinstance(model, torch.nn.ModuleDict) else {"transformer": model})
+        return changed
+
     def policy(self, dtype=torch.float32):
         """The transformer with peft's LoRA on every linear layer, as training would leave it."""
         torch.manual_seed(0)
-        base = type(self.stock.transformer).from_pretrained(self.folder / "transformer", dtype=dtype)
-        policy = get_peft_model(base, LoraConfig(r=3, lora_alpha=5, target_modules="all-linear"))
+        policy = get_peft_model(self.base(dtype), LoraConfig(r=3, lora_alpha=5, target_modules="all-linear"))
         for name, weight in policy.named_parameters():
             if "lora_B" in name:
                 weight.data.normal_(0, 0.03)

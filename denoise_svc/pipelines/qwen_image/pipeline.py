@@ -13,7 +13,7 @@ from denoise_svc.pipelines.qwen_image.modulation import Modulation, Vectors
 from denoise_svc.pipelines.qwen_image.transformer import Input, Prompt, Transformer
 from denoise_svc.pipelines.qwen_image.vae import Vae
 from denoise_svc.pipelines.stock import StockNetwork
-from denoise_svc.sampler import Call, Network, Sampler, Schedule
+from denoise_svc.sampler import Call, Network, Pieces, Sampler, Schedule
 from flowtick import parameters
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
@@ -86,8 +86,8 @@ class PackedNetwork(Network[Context]):
                 found[index] = [next(velocities) for _ in calls[index].context.prompts]
         return [found[index] for index in range(len(calls))]
 
-    def decode(self, latents: Tensor, height: int, width: int) -> Tensor:
-        return self.vae(latents, self._grid(height, width))
+    def decode(self, latents: Tensor, height: int, width: int) -> Pieces:
+        yield [self.vae(latents, self._grid(height, width))]
 
     def move(self, device: torch.device) -> None:
         self.modulation.clear()

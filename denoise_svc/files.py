@@ -1,0 +1,26 @@
+"""Pixels as the files that `output_type` names."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from flowtick import lossy, mp4, png
+from flowtick import v1 as pb
+
+KINDS = ("png", "mp4", *lossy.MAX_SIDES)
+
+
+def of_output(
+    pixels: np.ndarray, request: pb.Request, settings: dict[str, Any], warnings: list[str]
+) -> Iterator[bytes]:
+    """One for a picture or an MP4 clip, and otherwise one for each frame or layer. Each is made when it is read."""
+    if request.output_type == "mp4":
+        yield mp4.encode(pixels, request.fps, settings)
+        return
+    for picture in pixels.reshape(-1, *pixels.shape[-3:]):
+        if request.output_type == "png":
+            yield png.encode(picture, settings)
+        else:
+            yield lossy.encode(Image.fromarray(picture), request.output_type, warnings)

@@ -1,0 +1,65 @@
+"""MP4 files that a browser plays: H.264, 4:2:0, with the index first. They need the `video` extra."""
+
+import io
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowtick.errors import invalid
+from flowtick.png import KEYWORD
+
+# H.264's highest level holds this many 16×16 blocks in a frame, and x264 no longer side.
+_MOST_PIXELS = 139264 * 256
+_MAX_SIDE = 16384
+# x264's constant quality, at which the loss is hard to see.
+_CRF = "17"
+# In the codes of ITU-T H.273.
+_BT709 = 1
+_LIMITED_RANGE = 1
+
+
+def library(field: str = "output_type") -> Any:
+    try:
+        import av
+    except ImportError:
+        raise invalid(field, "an MP4 file needs PyAV; install flowtick's `video` extra, or `av` itself") from None
+    return av
+
+
+def check_size(height: int, width: int) -> None:
+    if max(height, width) > _MAX_SIDE or height * width > _MOST_PIXELS:
+        raise invalid("output_type", f"{width}×{height} is too large for H.264; ask for np or png")
+
+
+def encode(frames: np.ndarray, fps: int, settings: dict[str, Any] | None = None) -> bytes:
+    """[F, H, W, 3] uint8 as a file, with `settings` as JSON in its comment."""
+    av = library()
+    # To put the index first, FFmpeg opens the file again by its name.
+    with tempfile.TemporaryDirectory(prefix="flowtick-") as folder:
+        path = Path(folder, "clip.mp4")
+        with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
+            if settings is not None:
+                container.metadata["comment"] = json.dumps(settings, sort_keys=True)
+            stream = container.add_stream("libx264", rate=fps, options={"crf": _CRF})
+            stream.metadata["handler_name"] = KEYWORD
+            stream.height, stream.width = frames.shape[1:3]
+            stream.pix_fmt = "yuv420p"
+            # Untagged, a player guesses the colours from the size.
+            codec = stream.codec_context
+            codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+            codec.color_range = _LIMITED_RANGE
+            for pixels in frames:
+                frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+                frame = frame.reformat(format="yuv420p", dst_colorspace="itu709", dst_color_range="MPEG")
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+        return path.read_bytes()
+
+
+def decode(file: bytes) -> np.ndarray:
+    """[F, H, W, 3] uint8."""
+    with library().open(io.BytesIO(file), format="mp4") as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
