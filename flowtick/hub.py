@@ -5,6 +5,7 @@ import errno
 import glob
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,11 +13,15 @@ from typing import Any
 import grpc
 
 from flowtick import weight_names
-from flowtick.errors import Error, quote
+from flowtick.errors import Error, invalid, quote
 
 # Neither pickles nor code are fetched.
 SMALL_KINDS = (".json", ".txt", ".model", ".jinja")
 _CONFIGS = ["model_index.json", "config.json"]
+# What peft and diffusers call an adapter's file.
+ADAPTER_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
+ADAPTER_FORM = "OWNER/REPO[/FILE][@REVISION]"
+_ADAPTER_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:/([^@]*))?(?:@(.+))?")
 
 
 def resolve(name: str, revision: str | None) -> str:
@@ -47,6 +52,29 @@ def download(name: str, commit: str, variant: str | None, every_weight: bool) ->
                     raise unreachable from None
                 raise
         return root
+
+
+def adapter(source: str) -> Path:
+    """A file or a folder on this machine; or else an adapter on the hub, of which one file and its config are fetched."""
+    if source and os.path.exists(path := Path(source).expanduser()):
+        return path
+    named = _ADAPTER_NAME.fullmatch(source)
+    if not named or named[1].endswith(".safetensors"):
+        raise invalid("weights", f"{quote(source)} does not exist; give a file, a folder or {ADAPTER_FORM} on the hub")
+    name, inside, revision = named[1], PurePosixPath(named[2] or ""), named[3]
+    with _explained(name, revision, "weights"):
+        folder = inside.parent if inside.suffix == ".safetensors" else inside
+        root = _fetch(name, revision, [glob.escape(str(folder / "adapter_config.json"))])
+        listed, unreachable = _listing(name, root.name, root)
+        files = [file for file in listed if file.suffix == ".safetensors" and inside in (file, file.parent)]
+        files = [file for file in files if file.name in ADAPTER_FILES] or files
+        if not files and unreachable:
+            raise unreachable
+        if len(files) != 1:
+            offered = [str(file) for file in files or listed if file.suffix == ".safetensors"]
+            remedy = f"give one as {name}/FILE, of {quote(offered)}" if offered else "pickles are not read"
+            raise invalid("weights", f"{quote(source)} holds {len(files)} .safetensors files; {remedy}")
+        return _fetch(name, root.name, [glob.escape(str(files[0]))]) / files[0]
 
 
 def _fetch_weights(name: str, root: Path, part: str, listed: list[PurePosixPath], variant: str | None) -> None:
@@ -82,7 +110,7 @@ def _json(file: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _explained(name: str, revision: str | None) -> Iterator[None]:
+def _explained(name: str, revision: str | None, field: str = "model") -> Iterator[None]:
     from huggingface_hub import constants, errors
 
     try:
@@ -90,15 +118,15 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        code, field = grpc.StatusCode.NOT_FOUND, "model"
+        code = grpc.StatusCode.NOT_FOUND
         if isinstance(error, errors.GatedRepoError):
             code = grpc.StatusCode.PERMISSION_DENIED
             problem = "is gated; accept its terms on its page, and log in with `hf auth login` or set HF_TOKEN"
         elif isinstance(error, errors.RevisionNotFoundError):
-            field = "revision"
+            field = "revision" if field == "model" else field
             problem = f"has no revision {quote(revision)}; give one of its branches, tags or commits"
         elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-            problem = "is neither a folder nor a model on the hub; check the name, log in if it is private, or use demo"
+            problem = "is neither a folder nor a model on the hub; check the name, or log in if it is private"
         # By the text, as the hub's downloader for large files raises no OSError.
         elif any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT)):
             code = grpc.StatusCode.RESOURCE_EXHAUSTED

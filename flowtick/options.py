@@ -4,7 +4,9 @@ import argparse
 import dataclasses
 import math
 import os
+import re
 import typing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -28,7 +30,7 @@ class Options:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value, kind, rules = getattr(self, field.name), _kind(field), field.metadata
-            if value is None and field.default is None:
+            if (value is None and field.default is None) or _repeats(field):
                 continue
             if isinstance(value, os.PathLike) and kind is str:
                 object.__setattr__(self, field.name, os.fspath(value))
@@ -50,6 +52,8 @@ class Options:
             if (kind := _kind(field)) is not bool:
                 choices = field.metadata["choices"]
                 how = {"type": kind, "choices": choices, "metavar": None if choices else kind.__name__.upper()}
+            if _repeats(field):
+                how = {"action": "append", "metavar": "NAME=PATH"}
             text = field.metadata["help"] + (f" (default: {field.default})" if field.default else "")
             group.add_argument(_dashed(field.name), default=argparse.SUPPRESS, help=text, **how)
 
@@ -67,6 +71,11 @@ class Options:
 
 def _kind(field: dataclasses.Field[Any]) -> type:
     return typing.cast(type, (typing.get_args(field.type) or (field.type,))[0])
+
+
+def _repeats(field: dataclasses.Field[Any]) -> bool:
+    """Whether the flag may be given several times. Its class checks the values."""
+    return field.default == ()
 
 
 def _dashed(name: str) -> str:
@@ -187,11 +196,53 @@ class StackOptions(Options):
     send_updates: bool = flag(False, "send weights to the denoisers, in place of having them read the gateway's file")
 
 
+@dataclass(frozen=True)
+class AdapterOptions(Options):
+    adapter: Sequence[str] | Mapping[str, Any] = flag(
+        (), "load a LoRA from a file, a folder or a hub name before serving; may be repeated"
+    )
+
+    def sources(self) -> dict[str, Any]:
+        """By name. From Python they may also be one NAME=PATH, or a dict."""
+        if isinstance(self.adapter, Mapping):
+            return dict(self.adapter)
+        sources: dict[str, str] = {}
+        for entry in self.adapter if isinstance(self.adapter, list | tuple) else [self.adapter]:
+            name, _, source = entry.partition("=") if isinstance(entry, str) else ("", "", "")
+            if not (name and source):
+                raise invalid("adapter", f"must be NAME=PATH, such as style=out/adapter, not {quote(entry)}")
+            if name in sources:
+                raise invalid("adapter", f"{quote(name)} is given twice; give each adapter its own name")
+            sources[name] = source
+        return sources
+
+
+@dataclass(frozen=True)
+class HttpOptions(Options):
+    http_port: int | None = flag(None, "serve OpenAI's image routes and the playground here; 0 picks a port", least=0)
+    http_hosts: str | None = flag(
+        None, "without a token, the DNS names that HTTP answers to beside localhost, separated by commas"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.http_port is not None and self.http_port > 65535:
+            raise invalid("http_port", f"must be at most 65535, not {self.http_port}")
+        for name in self.names():
+            if not re.fullmatch(r"[\w.-]+", name):
+                raise invalid("http_hosts", f"takes names alone, such as images.example.org, not {quote(name)}")
+
+    def names(self) -> list[str]:
+        return [name.strip() for name in self.http_hosts.split(",")] if self.http_hosts else []
+
+
 # What `flowtick serve` takes, under the headings of its help.
 SERVE: dict[str, type[Options]] = {
     "model": ModelOptions,
     "stack": StackOptions,
+    "adapters": AdapterOptions,
     "server": ServerOptions,
+    "http": HttpOptions,
     "gateway": GatewayOptions,
     "encoder": EncoderOptions,
     "denoiser": DenoiserOptions,

@@ -46,7 +46,7 @@ async def main(flags: dict[str, Any]) -> None:
         if options.metrics_port is not None:
             gateway.metrics.serve(options.metrics_port, serving)
         limited = server.LimitedToken(options.generate_token, GENERATE_METHODS) if options.generate_token else None
-        serve = server.serve(gateway, serving, limits.max_request_bytes, limited)
+        serve = server.serve(gateway, serving, limits.max_request_bytes, limited, flags["loopback_port"])
         await process.first_to_end(serve, store.keep_saved(), *(pool.watch() for pool in stages))
 
 
@@ -57,6 +57,8 @@ if __name__ == "__main__":
         how: dict[str, Any] = {"action": "append", "default": [], "required": name == "denoiser"}
         parser.add_argument(f"--{name}", metavar="HOST:PORT", help=text, **how)
     parser.add_argument("--stage-ca", metavar="FILE", help="reach the stages by TLS, trusting this PEM certificate")
+    text = "also listen on this port of 127.0.0.1, with the token but without TLS, for the launcher and the HTTP front"
+    parser.add_argument("--loopback-port", type=int, metavar="PORT", help=text)
     GatewayOptions.add_flags(parser, "gateway")
     Limits.add_flags(parser, "limits")
     process.run("gateway", parser, main)

@@ -8,11 +8,18 @@ import importlib.metadata
 import os
 import sys
 
-from flowtick.cli import generate, rollout, serve, status, verify
+from flowtick.cli import adapter, generate, rollout, serve, status, verify
 from flowtick.cli.terminal import say
 from flowtick.errors import Error
 
-COMMANDS = {"serve": serve, "generate": generate, "rollout": rollout, "status": status, "verify": verify}
+COMMANDS = {
+    "serve": serve,
+    "generate": generate,
+    "rollout": rollout,
+    "status": status,
+    "adapter": adapter,
+    "verify": verify,
+}
 
 
 def main() -> None:

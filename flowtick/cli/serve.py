@@ -26,6 +26,9 @@ def run(flags: dict[str, Any]) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: received.put(number))
         print(READY + stack.address, flush=True)
+        if stack.http_address:
+            url = f"{'https' if 'tls_cert' in flags else 'http'}://{stack.http_address}"
+            print(f"the playground is at {url}/ and OpenAI's routes at {url}/v1", flush=True)
         if _next(received) == signal.SIGTERM:
             interrupt_on_signals()
             stack.drain()

@@ -18,7 +18,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     shared.add_connection(parser, own_stack=False)
 
 
-def _adapter(adapter: pb.AdapterStatus) -> str:
+def describe_adapter(adapter: pb.AdapterStatus) -> str:
     return f"{adapter.name}: rank {adapter.rank}, {adapter.bytes:,} bytes, version {adapter.version}"
 
 
@@ -43,7 +43,7 @@ def run(flags: dict[str, Any]) -> None:
         "weights": f"version {status.weights_version}",
     }
     lines = list(rows.items())
-    lines += [("adapters", text) for text in [*map(_adapter, status.adapter_details)] or ["none"]]
+    lines += [("adapters", text) for text in [*map(describe_adapter, status.adapter_details)] or ["none"]]
     lines += [("damaged", text) for text in status.damaged]
     lines += [("waiting", text) for text in status.waiting]
     if status.metrics_port:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from flowtick import tensors
+from flowtick import hub, tensors
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.client import peft_config
@@ -23,7 +23,6 @@ from flowtick.errors import Error, invalid, quote
 WeightsSource = Mapping[str, Any] | str | os.PathLike[str]
 # Each message has a cost of its own, and larger ones than this fall out of the processor's cache.
 _PIECE_BYTES = 2**20
-_ADAPTER_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 # The wire has no such types, so they are sent as float32, which holds them exactly.
 _FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _DTYPES = {code: name for name, code in tensors.SAFETENSORS_CODES.items()}
@@ -166,7 +165,9 @@ def _float8_reader(path: Path) -> Callable[[str], np.ndarray]:
 def _adapter_files(path: Path) -> tuple[Upload, dict[str, Any]]:
     """The tensors, and peft's config: from the file beside them, or from diffusers' metadata."""
     if path.is_dir():
-        files = [path / name for name in _ADAPTER_FILES if (path / name).exists()] or list(path.glob("*.safetensors"))
+        files = [path / name for name in hub.ADAPTER_FILES if (path / name).exists()] or list(
+            path.glob("*.safetensors")
+        )
         if len(files) != 1:
             raise invalid("weights", f"{path} holds {len(files)} .safetensors files; give the adapter's own file")
         path = files[0]

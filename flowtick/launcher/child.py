@@ -49,8 +49,8 @@ class Child:
         )
         threading.Thread(target=self._listen, name=f"flowtick-{command.role}", daemon=True).start()
 
-    def stop(self, number: int = signal.SIGKILL, patience: float = 5.0) -> None:
-        self.process.send_signal(number)
+    def wait(self, patience: float) -> None:
+        """For its end. Past `patience` seconds, it is killed."""
         try:
             self.process.wait(patience)
         except subprocess.TimeoutExpired:

@@ -9,15 +9,17 @@ import secrets
 import signal
 import tempfile
 import threading
+from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, wait
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
+import flowtick
 from flowtick import cards, hub, options
 from flowtick.checkpoint import Checkpoint, is_hub_name
-from flowtick.errors import invalid
+from flowtick.errors import Error, invalid, quote
 from flowtick.launcher import ray
 from flowtick.launcher.child import Command
 from flowtick.launcher.supervisor import LocalSupervisor, Supervisor
@@ -45,6 +47,13 @@ class Stack:
         self._serving, self._layout = options.ServerOptions.pick(flags), options.StackOptions.pick(flags)
         server.check(self._serving)
         options.GatewayOptions.pick(flags).check_tokens(self._serving)
+        self._http = options.HttpOptions.pick(flags)
+        self._check_http()
+        sources = options.AdapterOptions.pick(flags).sources()
+        adapters = {name: _find_adapter(name, source) for name, source in sources.items()}
+        # The HTTP front's HOST:PORT, given `http_port`.
+        self.http_address: str | None = None
+        self._front: LocalSupervisor | None = None
         self._stages: list[Supervisor] = []
         self._gateway: LocalSupervisor | None = None
         self._closing, self._publishing = contextlib.ExitStack(), threading.Lock()
@@ -54,17 +63,27 @@ class Stack:
             # The stages of a cluster listen beyond loopback, so they get a token even if callers need none.
             stage_token = self._serving.token or (secrets.token_urlsafe() if self._layout.ray else "")
             self._start_stages(stage_token)
-            self._gateway = LocalSupervisor(self._gateway_command(stage_token), lambda: None, same_port=True)
+            gateway = self._gateway_command(stage_token, loopback=bool(adapters) or self._http.http_port is not None)
+            self._gateway = LocalSupervisor(gateway, lambda: None, same_port=True)
             self._closing.callback(self._gateway.stop, signal.SIGINT)
             self.address = self._gateway.ready.result()
+            if adapters:
+                self._load(adapters)
+            if self._http.http_port is not None:
+                self._front = LocalSupervisor(self._front_command(), lambda: None, same_port=True)
+                self._closing.callback(self._front.stop, signal.SIGINT)
+                self.http_address = self._front.ready.result()
         except BaseException:
             self.close()
             raise
 
     def drain(self) -> None:
         """Refuse new requests, and wait for those in flight, for up to `drain_timeout`."""
-        if self._gateway:
-            self._gateway.stop(signal.SIGTERM, self._serving.drain_timeout + 5)
+        entrances = [supervisor for supervisor in (self._front, self._gateway) if supervisor]
+        for supervisor in entrances:
+            supervisor.signal(signal.SIGTERM)
+        for supervisor in entrances:
+            supervisor.child.wait(self._serving.drain_timeout + 5)
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -134,14 +153,46 @@ class Stack:
         # With a folder of its own, a gateway that is restarted keeps the adapters.
         return Path(self._flags.get("state_dir") or self._folder / "state").absolute()
 
-    def _gateway_command(self, stage_token: str) -> Command:
+    def _gateway_command(self, stage_token: str, loopback: bool) -> Command:
         gateway = options.GatewayOptions.pick({**self._flags, "state_dir": self._state_dir()})
         flags = [*self._serving.argv(), *gateway.argv(), *options.Limits.pick(self._flags).argv()]
         flags += [f"--{role}=@{self._folder / role}" for role in {supervisor.role for supervisor in self._stages}]
         tokens = {options.TOKEN_VARIABLE: self._serving.token or "", options.STAGE_TOKEN_VARIABLE: stage_token}
         tokens[options.GENERATE_TOKEN_VARIABLE] = gateway.generate_token or ""
         flags.append(f"--parent-folder={self._folder}")
+        if loopback:
+            flags.append("--loopback-port=0")
         return Command("gateway", "gateway", flags, tokens)
+
+    def _gateway_on_loopback(self) -> str:
+        """Its public address may have a certificate for a name that this machine does not go by."""
+        assert self._gateway
+        (flag,) = self._gateway.restart_flags
+        return f"127.0.0.1:{flag.removeprefix('--loopback-port=')}"
+
+    def _load(self, adapters: dict[str, Any]) -> None:
+        with flowtick.Client(self._gateway_on_loopback(), self._serving.token) as client:
+            for name, weights in adapters.items():
+                with _naming_adapter(name):
+                    client.load_adapter(name, weights)
+
+    def _check_http(self) -> None:
+        port = self._http.http_port
+        if port is None and self._http.http_hosts:
+            raise invalid("http_hosts", "is for the HTTP front; give --http-port too")
+        if port and port in (self._serving.port, self._flags.get("metrics_port")):
+            raise invalid("http_port", f"{port} is taken by --port or --metrics-port; choose another")
+        if port:
+            server.listenable(self._serving.host, port, "http_port").close()
+
+    def _front_command(self) -> Command:
+        gateway = options.GatewayOptions.pick(self._flags)
+        flags = dataclasses.replace(self._serving, port=self._http.http_port or 0).argv()
+        flags.append(f"--gateway={self._gateway_on_loopback()}")
+        flags += [f"--stall-timeout={gateway.stall_timeout}", f"--http-hosts={self._http.http_hosts or ''}"]
+        tokens = {options.TOKEN_VARIABLE: self._serving.token or ""}
+        tokens[options.GENERATE_TOKEN_VARIABLE] = gateway.generate_token or ""
+        return Command("http", "flowtick.http", flags, tokens)
 
     def _publish(self) -> None:
         """Write the stages' addresses where the gateway reads them."""
@@ -152,6 +203,24 @@ class Stack:
                 draft = self._folder / "draft"
                 draft.write_text("\n".join(addresses))
                 draft.replace(self._folder / role)
+
+
+def _find_adapter(name: str, source: Any) -> Any:
+    """Its weights, on this machine. A bad source is refused here, before a model is loaded."""
+    from flowtick.client import uploads  # which imports NumPy
+
+    with _naming_adapter(name):
+        weights = hub.adapter(source) if isinstance(source, str) else source
+        uploads.adapter(name, weights, None)
+    return weights
+
+
+@contextlib.contextmanager
+def _naming_adapter(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise Error(f"adapter: {quote(name)}: {error}", error.code, "adapter") from None
 
 
 def _waves(commands: list[Command], on_cards: bool) -> list[list[int]]:

@@ -45,18 +45,25 @@ class LocalSupervisor:
         self._stopped, self._lock = threading.Event(), threading.Lock()
         self.child = Child(command)
         self.ready = self.child.ready
+        # What the first process asks for its successors: all there once it is ready.
+        self.restart_flags = self.child.restart_flags
         threading.Thread(target=self._supervise, name=f"flowtick-{self.role}", daemon=True).start()
 
     def stop(self, number: int = signal.SIGKILL, patience: float = 5.0) -> None:
+        self.signal(number)
+        self.child.wait(patience)
+
+    def signal(self, number: int) -> None:
+        """Ask it to end, for good."""
         with self._lock:
             self._stopped.set()
-        self.child.stop(number, patience)
+        self.child.process.send_signal(number)
 
     def _supervise(self) -> None:
         if self.ready.exception():
             return
         self.address = self.ready.result()
-        flags = list(self.child.restart_flags)
+        flags = list(self.restart_flags)
         if self._same_port:
             flags.append(f"--port={channels.split(self.address)[1]}")
         pause = 0.0

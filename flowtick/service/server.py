@@ -21,7 +21,7 @@ from flowtick.errors import Error, invalid
 from flowtick.options import ServerOptions
 from flowtick.service import channels
 from flowtick.service.logs import log
-from flowtick.service.process import READY
+from flowtick.service.process import READY, RESTART_WITH
 
 M = TypeVar("M", bound=Message)
 _HEALTH_INTERVAL = 0.1
@@ -89,15 +89,44 @@ def check(options: ServerOptions) -> grpc.ServerCredentials | None:
     if options.tls_cert is None or options.tls_key is None:
         return None
     pair = channels.read_pem("tls_key", options.tls_key), channels.read_pem("tls_cert", options.tls_cert)
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(options.tls_cert, options.tls_key, password="")
-    except ssl.SSLError as error:
-        raise invalid("tls_key", f"does not fit the certificate ({error}); give its own, unencrypted key") from None
+    tls_context(options)
     return grpc.ssl_server_credentials([pair])
 
 
+def tls_context(options: ServerOptions) -> ssl.SSLContext | None:
+    if options.tls_cert is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(options.tls_cert, options.tls_key, password="")
+    except ssl.SSLError as error:
+        raise invalid("tls_key", f"does not fit the certificate ({error}); give its own, unencrypted key") from None
+    except OSError as error:
+        raise invalid("tls_cert", f"or its key cannot be read ({error}); give the paths of PEM files") from None
+    return context
+
+
+def warn_if_open(host: str, address: str) -> None:
+    """For a server without a token."""
+    with listenable(host, 0) as probe:
+        if not ipaddress.ip_address(probe.getsockname()[0]).is_loopback:
+            log("warning", "anyone who can reach this address can use it; set --token", address=address)
+
+
+def stop_signals(options: ServerOptions) -> asyncio.Queue[float]:
+    """Each SIGTERM and SIGINT, as the seconds of grace that it gives."""
+    stop: asyncio.Queue[float] = asyncio.Queue()
+    for number, grace in ((signal.SIGTERM, options.drain_timeout), (signal.SIGINT, 0.0)):
+        asyncio.get_running_loop().add_signal_handler(number, stop.put_nowait, grace)
+    return stop
+
+
 async def serve(
-    service: Service, options: ServerOptions, max_request_bytes: int = -1, limited: LimitedToken | None = None
+    service: Service,
+    options: ServerOptions,
+    max_request_bytes: int = -1,
+    limited: LimitedToken | None = None,
+    loopback_port: int | None = None,
 ) -> None:
     """Serve until SIGINT, or until SIGTERM and the end of the calls in flight."""
     limit = ("grpc.max_receive_message_length", min(max_request_bytes, 2**31 - 1))
@@ -109,13 +138,13 @@ async def serve(
     reflection.enable_server_reflection(names, server, descriptor_pool.Default())
     address, credentials = channels.join(options.host, options.port), check(options)
     port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
-    with listenable(options.host, 0) as probe:
-        if not options.token and not ipaddress.ip_address(probe.getsockname()[0]).is_loopback:
-            log("warning", "anyone who can reach this address can use it; set --token", address=address)
+    if loopback_port is not None:
+        listenable("127.0.0.1", loopback_port, "loopback_port").close()
+        print(f"{RESTART_WITH}--loopback-port={server.add_insecure_port(f'127.0.0.1:{loopback_port}')}", flush=True)
+    if not options.token:
+        warn_if_open(options.host, address)
 
-    stop: asyncio.Queue[float] = asyncio.Queue()  # seconds of grace
-    for number, grace in ((signal.SIGTERM, options.drain_timeout), (signal.SIGINT, 0.0)):
-        asyncio.get_running_loop().add_signal_handler(number, stop.put_nowait, grace)
+    stop = stop_signals(options)
     await _set_health(checks, service, False)
     await server.start()
     watching = asyncio.create_task(_watch_health(checks, service, channels.join(options.host, port)))
