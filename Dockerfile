@@ -1,4 +1,4 @@
-# One image for all three services, on a CPU or a GPU: torch's wheels bring their own CUDA libraries.
+# One image for all the services, on a CPU or a GPU: torch's wheels bring their own CUDA libraries.
 FROM python:3.11-slim
 
 # The denoiser builds its kernels at start-up, for the processor or the card that it finds.
@@ -14,5 +14,5 @@ RUN pip install --no-cache-dir -c constraints.txt .
 RUN useradd --create-home --uid 10001 flowtick && install -d -o flowtick /home/flowtick/.cache /home/flowtick/state
 USER flowtick
 WORKDIR /home/flowtick
-EXPOSE 50051
+EXPOSE 50051 8000
 CMD ["flowtick", "serve", "--host=0.0.0.0"]

@@ -9,6 +9,9 @@ RELEASED_API := tests/data/released_api.binpb
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py out/demo
+	@echo
+	@echo "To try it in a browser, run this, and open http://127.0.0.1:8000/"
+	@echo "  $(BIN)/flowtick serve --http-port 8000"
 
 test: lint pytest test-omni
 

@@ -1,4 +1,5 @@
 # The demo model on a CPU:  docker compose up [--scale denoiser=2]
+# The playground is then at http://127.0.0.1:8000/
 name: flowtick
 
 x-service: &service
@@ -9,6 +10,7 @@ x-service: &service
   stop_grace_period: 310s
   environment:
     FLOWTICK_TOKEN: ${FLOWTICK_TOKEN:-}
+    FLOWTICK_GENERATE_TOKEN: ${FLOWTICK_GENERATE_TOKEN:-}
 
 x-health: &health
   interval: 10s
@@ -17,6 +19,22 @@ x-health: &health
   start_period: 1h
 
 services:
+  http:
+    <<: *service
+    command:
+      - python
+      - -m
+      - flowtick.http
+      - --host=0.0.0.0
+      - --port=8000
+      - --gateway=gateway:50051
+      - --http-hosts=${FLOWTICK_HTTP_HOSTS:-http}
+    healthcheck:
+      <<: *health
+      test: [CMD, python, -m, flowtick.service.probe, --http, "127.0.0.1:8000"]
+    ports: ["${FLOWTICK_HTTP_PUBLISH:-127.0.0.1:8000}:8000"]
+    depends_on: [gateway]
+
   gateway:
     <<: *service
     command: [python, -m, gateway, --host=0.0.0.0, --port=50051, "--encoder=encoder:50052", "--denoiser=denoiser:50053"]

@@ -55,7 +55,7 @@ def download(name: str, commit: str, variant: str | None, every_weight: bool) ->
 
 
 def adapter(source: str) -> Path:
-    """A file or a folder on this machine; or else an adapter on the hub, of which one file and its config are fetched."""
+    """A file or a folder here; or else an adapter on the hub, of which one file and its config are fetched."""
     if source and os.path.exists(path := Path(source).expanduser()):
         return path
     named = _ADAPTER_NAME.fullmatch(source)

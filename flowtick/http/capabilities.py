@@ -25,7 +25,7 @@ _TYPES = {
 
 def describe(served: pb.Capabilities) -> dict[str, Any]:
     defaults = parameters.keywords(served.defaults)
-    taken = [name for name in served.parameters if name in (*OWN, "image", "mask_image")]
+    taken = [name for name in (*OWN, "image", "mask_image") if name in (*served.parameters, *defaults)]
     return {
         "model": served.model,
         "pipeline": served.pipeline,

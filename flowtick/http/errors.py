@@ -35,7 +35,7 @@ def body(error: Error) -> dict[str, Any]:
 
 def renamed(error: Error, names: Mapping[str, str]) -> Error:
     """The gateway's error, under the name by which the caller gave its field."""
-    if error.field not in names:
+    if error.field is None or error.field not in names:
         return error
     name = names[error.field]
     # "size: width must be …" says which half of it is at fault.
@@ -51,8 +51,8 @@ async def answer_errors(request: web.Request, handler: Handler) -> web.StreamRes
         return _response(error)
     except web.HTTPMethodNotAllowed as refusal:
         message = f"{quote(request.path)} takes {refusal.headers['Allow']}, not {request.method}"
-        error = Error(message, StatusCode.INVALID_ARGUMENT)
-        return web.json_response(body(error), status=405, headers={"Allow": refusal.headers["Allow"]})
+        answer = body(Error(message, StatusCode.INVALID_ARGUMENT))
+        return web.json_response(answer, status=405, headers={"Allow": refusal.headers["Allow"]})
     except web.HTTPNotFound:
         routes = "/v1/images/generations, /v1/images/edits, /v1/models, /v1/capabilities and /health"
         return _response(Error(f"{quote(request.path)} is not a route; there are {routes}", StatusCode.NOT_FOUND))

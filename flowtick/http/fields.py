@@ -12,7 +12,7 @@ from flowtick import v1 as pb
 from flowtick.errors import invalid, quote
 from flowtick.http import uploads
 from flowtick.http.bodies import FormText
-from flowtick.parameters import BULKY, FIELDS, ROLLOUT_ONLY, Role, with_role
+from flowtick.parameters import BULKY, FIELDS, ROLLOUT_ONLY, TABLE, Role, with_role
 
 _FORMATS = ("png", "jpeg", "webp")
 _MAX_PARTIAL_IMAGES = 3
@@ -89,7 +89,7 @@ def _check_names(given: dict[str, Any], edit: bool) -> None:
             continue
         if name in _PICTURES:
             raise invalid(name, "belongs to an edit; send this to /v1/images/edits")
-        if name in FIELDS:
+        if name in TABLE:
             raise invalid(
                 name, "is not served over HTTP; " + ("give output_format" if name == "output_type" else "use gRPC")
             )

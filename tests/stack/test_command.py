@@ -12,13 +12,14 @@ import numpy as np
 import psutil
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 
 import flowtick
 from flowtick.checkpoint import DEMO
 from flowtick.device import Placement
 from flowtick.options import ModelOptions
 from tests.support import services
-from tests.support.checks import eventually, refused
+from tests.support.checks import LORA, eventually, refused
 
 COMMAND = sys.executable, "-m", "flowtick"
 
@@ -63,6 +64,22 @@ def test_status_shows_stages_capabilities_queue_and_adapters(stack):
     assert json.loads(run("status", "--server", stack.address, "--json").stdout)["capabilities"]["model"] == "demo"
 
 
+def test_adapters_are_loaded_listed_and_unloaded(stack, client, tmp_path):
+    def picture(adapter):
+        return client.generate("a", seed=0, num_inference_steps=2, adapter=adapter).pixels
+
+    save_file(LORA, tmp_path / "adapter_model.safetensors")
+    server = "--server", stack.address
+    assert run("adapter", "load", "mine", tmp_path, "--alpha", 3, *server).stdout.startswith("loaded mine, version")
+    assert run("adapter", "list", *server).stdout.startswith("mine: rank 1, ")
+    loaded = picture("mine")
+    client.load_adapter("mine", LORA, alpha=3)
+    np.testing.assert_array_equal(loaded, picture("mine"))
+    assert run("adapter", "unload", "mine", *server).returncode == 0 and not client.status().adapters
+    again = run("adapter", "unload", "mine", *server)
+    assert again.returncode == 1 and "no adapter is named 'mine'" in again.stderr
+
+
 def test_help_imports_nothing_heavy():
     done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True, text=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
@@ -78,6 +95,9 @@ def test_common_mistakes_get_one_plain_sentence_with_the_remedy(tmp_path, monkey
             (("serve", "--port", 0, "--model", "no/such-model"), "check the name"),
             (("serve", "--port", taken.getsockname()[1]), "choose another --port"),
             (("serve", "--port", 0, "--model", tmp_path), "give a model's own folder"),
+            (("serve", "--port", 0, "--http-port", taken.getsockname()[1]), "choose another --http-port"),
+            (("serve", "--port", 0, "--adapter", "style.safetensors"), "NAME=PATH"),
+            (("serve", "--port", 0, "--adapter", "style=typo.safetensors"), "'style': weights: 'typo.safetensors'"),
             (("serve", "--denoisers", 0), "at least 1"),
             (("generate", "a", "--server", f"127.0.0.1:{services.free_port()}"), "flowtick serve"),
             (("status", "--server", "nonsense"), "HOST:PORT"),

@@ -5,12 +5,13 @@ import os
 import subprocess
 import sys
 
+import openai
 import pytest
 
 import flowtick
 from denoise_svc.__main__ import claim_replica
 from tests.support import services
-from tests.support.checks import stages
+from tests.support.checks import eventually, stages
 
 
 def resolve(*files, **environment):
@@ -21,32 +22,37 @@ def resolve(*files, **environment):
 
 
 @pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]])
-def test_only_the_gateway_is_published_and_denoisers_can_scale(files):
+def test_only_the_gateway_and_the_http_front_are_published_and_denoisers_can_scale(files):
     resolved = resolve(*files)
     published = {name: [port["host_ip"] for port in service.get("ports", [])] for name, service in resolved.items()}
-    assert published == {"gateway": ["127.0.0.1"], "encoder": [], "denoiser": []}
+    assert published == {"http": ["127.0.0.1"], "gateway": ["127.0.0.1"], "encoder": [], "denoiser": []}
     assert "container_name" not in resolved["denoiser"]
     assert "\nUSER flowtick\n" in (services.ROOT / "Dockerfile").read_text()
     if len(files) == 2:
         assert resolved["denoiser"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
-        assert all(service["volumes"] for service in resolved.values())
+        assert all(resolved[name]["volumes"] for name in ("gateway", "encoder", "denoiser"))
+        assert resolved["denoiser"]["depends_on"]["encoder"]["condition"] == "service_healthy"
 
 
 @pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]])
 def test_the_resolved_commands_serve_an_image(running, tmp_path, files):
     def here(words):
-        """In place of the image's Python and home folder."""
+        """In place of the image's Python and home folder, and of the one name that gRPC looks up itself."""
+        words = [word.replace("--gateway=gateway:", "--gateway=127.0.0.1:") for word in words]
         return [sys.executable, *(word.replace("/home/flowtick", str(tmp_path)) for word in words[1:])]
 
     resolved = resolve(*files, FLOWTICK_TOKEN="from-compose", FLOWTICK_MODEL="demo")
     (hosts := tmp_path / "hosts.json").write_text(json.dumps({name: ["127.0.0.1"] for name in resolved}))
     probes = [here(service["healthcheck"]["test"][1:]) for service in resolved.values()]
-    assert subprocess.run(probes[0]).returncode == 1
+    assert all(subprocess.run(probe).returncode == 1 for probe in probes)
     started = {
         name: running.run(*here(service["command"]), environment=service["environment"] | services.with_names(hosts))
         for name, service in resolved.items()
     }
-    assert started["gateway"].address and all(subprocess.run(probe).returncode == 0 for probe in probes)
+    assert started["gateway"].address and started["http"].address
+    eventually(lambda: all(subprocess.run(probe).returncode == 0 for probe in probes))
+    with openai.OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="from-compose") as sdk:
+        assert sdk.images.generate(prompt="a red circle", extra_body={"num_inference_steps": 2}).data
     with flowtick.Client(f"127.0.0.1:{resolved['gateway']['ports'][0]['target']}", token="from-compose") as client:
         assert client.generate("a red circle", num_inference_steps=4).images and stages(client, "denoiser")[0].healthy
     for service in started.values():

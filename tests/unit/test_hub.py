@@ -16,6 +16,7 @@ from huggingface_hub import constants, file_download
 
 import flowtick
 from flowtick.checkpoint import DEMO, Checkpoint
+from flowtick.hub import adapter
 from flowtick.launcher.stack import Stack
 from flowtick.options import ModelOptions
 from tests.support.checks import refused
@@ -129,6 +130,30 @@ def test_every_stage_is_given_the_commit_so_that_a_restart_outlives_a_push(hub, 
     pinned = {one.role: flag.partition("=")[2] for one in commands for flag in one.flags if "--revision" in flag}
     assert pinned == {"encoder": commit, "denoiser": commit, "thinker": FIRST}
     assert find(revision=pinned["denoiser"]).path.name == commit != find(revision=revision).path.name
+
+
+def test_of_an_adapter_one_file_and_its_config_are_fetched(hub):
+    peft = {"adapter_model.safetensors": b"1", "adapter_config.json": b"{}", "merged.safetensors": b"2"}
+    hub.commits = {FIRST: peft, SECOND: {"v1/4steps.safetensors": b"4", "v1/8steps.safetensors": b"8", "a.bin": b""}}
+    file = adapter("some/model")
+    assert file.read_bytes() == b"1" and file.with_name("adapter_config.json").exists()
+    assert hub.fetched == peft.keys() - {"merged.safetensors"}
+    assert adapter("some/model/v1/8steps.safetensors@next").read_bytes() == b"8"
+    for source in ("some/model@next", "some/model/v1@next", "some/model/v1/2steps.safetensors@next"):
+        with refused("weights", "give one as some/model/FILE, of .*v1/4steps"):
+            adapter(source)
+    with refused("weights", "check the name", grpc.StatusCode.NOT_FOUND):
+        adapter("some/typo")
+    for source in ("", "./out/typo", "out/typo.safetensors"):
+        with refused("weights", "does not exist"):
+            adapter(source)
+
+
+def test_an_adapter_opens_again_offline(hub, monkeypatch):
+    hub.commits[FIRST] = {"style.safetensors": b"1"}
+    file = adapter("some/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert adapter("some/model") == file
 
 
 def test_a_refusal_names_the_true_cause(hub, monkeypatch):

@@ -21,11 +21,11 @@ const SHOWN = {
   sde_window_size: ["Noisy steps", "third", "rollout"],
   sde_type: ["SDE", "third", "rollout"],
   share_initial_noise: ["Same start", "third", "rollout"],
-  sde_branches: ["Tree: children at each noisy step", "most", "rollout"],
+  sde_branches: ["Branches at each noisy step", "most", "rollout"],
   model: ["Adapter", "most"],
   lora_scale: ["Scale", "third"],
 };
-const PLACEHOLDERS = { prompt: "What to draw", seed: "random", negative_prompt: "none", sde_window_size: "all", sde_branches: "no tree" };
+const PLACEHOLDERS = { prompt: "What to draw", seed: "random", negative_prompt: "none", sde_window_size: "all", sde_branches: "none; 2 2 2 is a tree of 8" };
 const LEFT_OUT = ["token_ids", "token_mask", "delivery"];
 const NUMBER = /^-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?$/i;
 const GROUP_SIZE = 8;
