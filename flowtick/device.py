@@ -163,9 +163,12 @@ class Placement:
         """Refuse a model that cannot fit, before any of it is read."""
         needed, free = parameters * self.dtype.itemsize, self.free_bytes()
         if needed > free:
-            remedy = "--dtype bfloat16" if self.dtype == torch.float32 else "--offload-modulation, --encoder-device"
+            remedies = ["--dtype bfloat16"] if self.dtype == torch.float32 else []
+            if self.cuda:
+                remedies += ["--encoder-device, if the stages share this card", "--offload-modulation, for Qwen-Image"]
+            remedies.append("a device with more memory")
             raise invalid(
                 "model",
                 f"needs {needed / GIB:.1f} GiB in {self.dtype_name}, and {self.device} has {free / GIB:.1f} GiB free; "
-                f"use {remedy} or a device with more memory",
+                f"use {'; or '.join(remedies)}",
             )

@@ -40,6 +40,8 @@ class Source:
             raise invalid("model", f"{self.path} scales its RoPE by {quote(kind)}; give a checkpoint that does not")
         if language.get("num_experts") or language.get("hidden_act", "silu") != "silu":
             raise invalid("model", f"{self.path} has experts, or no SiLU; give a dense SenseNova-U1 or U1.5")
+        if self.config.get("fm_head_layers", 2) > 2 and not self.config.get("use_pixel_head"):
+            raise invalid("model", f"{self.path} has a deep head (fm_head_layers); give a SenseNova-U1 or U1.5 without")
         try:
             expected = self._expected_shapes()
         except KeyError as error:

@@ -100,6 +100,8 @@ class Reader:
     def blocks(self, expected: str | None) -> Iterator[bytes]:
         """The tensors' bytes. The last block comes only if the digest matches, so no one gets a damaged whole."""
         left = self.digest.size
+        if not left:
+            self._check(expected)
         with self._path.open("rb") as file:
             file.seek(self.start)
             while left:
@@ -108,9 +110,13 @@ class Reader:
                     raise Damaged("is cut short")
                 self.digest.add(block)
                 left -= len(block)
-                if not left and expected not in (None, str(self.digest)):
-                    raise Damaged("does not match its checksum")
+                if not left:
+                    self._check(expected)
                 yield block
+
+    def _check(self, expected: str | None) -> None:
+        if expected not in (None, str(self.digest)):
+            raise Damaged("does not match its checksum")
 
 
 def _front(header: pb.WeightsHeader) -> bytes:

@@ -26,6 +26,8 @@ _TYPES = {
 def describe(served: pb.Capabilities) -> dict[str, Any]:
     defaults = parameters.keywords(served.defaults)
     taken = [name for name in (*OWN, "image", "mask_image") if name in (*served.parameters, *defaults)]
+    # `adapter` and `lora_scale` take the lists too.
+    taken = [name for name in taken if name not in parameters.PLURALS.values()]
     return {
         "model": served.model,
         "pipeline": served.pipeline,

@@ -82,3 +82,12 @@ def test_pickled_weights_are_refused(folders, tmp_path):
     weights.rename(weights.with_suffix(".bin"))
     with pytest.raises(Error, match="safetensors"):
         Driver(tmp_path / "model")
+
+
+def test_asleep_every_weight_lies_in_one_host_buffer_and_the_picture_stays(drivers):
+    driver = drivers["sd3"]
+    before = driver.run(**SMALL).tensors["pixels"]
+    driver.half.move(torch.device("cpu"))
+    parts = [part for part in driver.half.pipe.components.values() if isinstance(part, torch.nn.Module)]
+    assert len({weight.untyped_storage().data_ptr() for part in parts for weight in part.parameters()}) == 1
+    np.testing.assert_array_equal(driver.run(**SMALL).tensors["pixels"], before)

@@ -251,3 +251,10 @@ def test_the_base_of_rope_may_stand_under_rope_parameters_alone_and_scaling_is_r
     edit_json(config, llm_config=language | {"rope_scaling": {"rope_type": "yarn", "factor": 4}})
     with refused("model", "yarn"):
         Driver(config.parent)
+
+
+def test_the_authors_deep_head_is_refused_by_its_name(tmp_path):
+    config = shutil.copytree(MODEL, tmp_path / "model") / "config.json"
+    edit_json(config, fm_head_layers=12, use_pixel_head=False)
+    with refused("model", "fm_head_layers"):
+        Driver(config.parent)

@@ -1,8 +1,10 @@
 """A state folder gives back exactly what was stored, or says what is damaged; and an update is checked as it comes."""
 
 import asyncio
+import io
 import shutil
 import tempfile
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,7 @@ from denoise_svc.intake import Intake
 from flowtick import tensors
 from flowtick.client import uploads
 from gateway.store import Store
-from gateway.update_file import Damaged, Digest, Reader
+from gateway.update_file import Damaged, Digest, Reader, Writer
 from tests.support.checks import refused
 
 DATA = Path(__file__).parents[1] / "data"
@@ -62,6 +64,33 @@ def test_a_damaged_folder_gives_the_same_weights_or_names_the_damage(data):
                 read[name] == held or (read[name] is None and name == file.stem) for name, held in updates.items()
             )
         assert len(list(folder.glob("updates/*"))) == files
+
+
+@pytest.mark.parametrize("fault", ["missing", "doubled", "renamed", "cut short"])
+@settings(max_examples=15)
+@given(number=st.integers(0, 99))
+def test_a_well_formed_file_with_other_tensors_than_were_stored_is_damaged(fault, number):
+    with tempfile.TemporaryDirectory() as scratch:
+        state, updates = contents(folder := copy(2, scratch))
+        file = sorted(folder.glob("updates/*"))[number % 2]
+        header, data = Reader(file).header, io.BytesIO(updates[file.stem][2])
+        held = [(deepcopy(spec), data.read(tensors.byte_size(spec, "weights"))) for spec in header.tensors]
+        spec, values = held.pop(at := number // 2 % len(held))
+        renamed, shorter = deepcopy(spec), deepcopy(spec)
+        renamed.name = f"module.{spec.name}"
+        shorter.shape[0] -= 1
+        held[at:at] = {
+            "missing": [],
+            "doubled": [(spec, values), (renamed, values)],
+            "renamed": [(renamed, values)],
+            "cut short": [(shorter, values[: tensors.byte_size(shorter, "weights")])],
+        }[fault]
+        del header.tensors[:]
+        header.tensors.extend(spec for spec, _ in held)
+        writer = Writer(file, header)
+        writer.write([values for _, values in held])
+        writer.close()
+        assert contents(folder) == (state, updates | {file.stem: None})
 
 
 def test_without_its_state_file_a_folder_is_refused_and_nothing_is_deleted(tmp_path):
