@@ -41,6 +41,10 @@ async def main(flags: dict[str, Any]) -> None:
     if flags["numerics"] not in (None, denoiser.numerics):
         problem = f"this denoiser would compute with {denoiser.numerics!r}, not {flags['numerics']!r}"
         raise invalid("numerics", f"{problem}; if its kernels failed to compile, make room in TMPDIR")
+    if flags["preparer"] and "return_kv" not in pipeline.capabilities.parameters:
+        raise invalid(
+            "preparers", f"the {pipeline.capabilities.pipeline} pipeline hands over no KV cache; leave it out"
+        )
     if flags["parent_folder"]:
         print(f"{process.RESTART_WITH}--numerics={denoiser.numerics}", flush=True)
     await process.first_to_end(server.serve(denoiser, serving), thread.call(denoiser.runner.run, thread.watched))
@@ -54,6 +58,7 @@ if __name__ == "__main__":
     text = "the gateway's STATE_DIR/updates, if this machine has it: updates are then read there, and not sent"
     parser.add_argument("--updates-dir", type=Path, metavar="DIR", help=text)
     parser.add_argument("--numerics", metavar="TEXT", help="exit unless its kernels are these, as its pool's are")
+    parser.add_argument("--preparer", action="store_true", help="exit unless the model can hand its KV cache over")
     ModelOptions.add_flags(parser, "model")
     DenoiserOptions.add_flags(parser, "denoiser")
     process.run("denoiser", parser, main)

@@ -168,9 +168,14 @@ class Runner:
         return pb.Result(
             sigmas=state.sigmas,
             sde_steps=state.sde_steps,
+            noise_scale=state.noise_scale,
             text=state.text,
             finish_reason=state.finish_reason,
             warnings=state.warnings,
+            token_ids=state.token_ids,
+            token_log_probs=state.token_log_probs,
+            text_prompt_ids=state.text_prompt_ids,
+            kv_metadata=state.kv_metadata,
             stage_durations=ticket.durations,
             peak_memory_mb=self.pipeline.placement.peak_megabytes(),
         )

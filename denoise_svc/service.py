@@ -1,9 +1,10 @@
 """The Denoiser service: jobs in, events out. Copies, PNG files and messages are made here, off the model's thread."""
 
 import asyncio
+import contextlib
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from google.protobuf.empty_pb2 import Empty
 from PIL import Image
 
 from denoise_svc import files
+from denoise_svc.arrivals import Arrivals
 from denoise_svc.runner import Runner
 from denoise_svc.scheduler import Scheduler
 from denoise_svc.ticket import Finished, Preview, Ticket
@@ -23,7 +25,7 @@ from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement, to_torch
 from flowtick.errors import Error, invalid
 from flowtick.options import DenoiserOptions, ModelOptions
-from flowtick.pipeline import DenoiserHalf, Job, find_half
+from flowtick.pipeline import Cache, DenoiserHalf, Job, find_half
 from flowtick.service import process
 from flowtick.service.channels import ACCEPTED
 from flowtick.service.lanes import LARGE_BYTES, Lanes
@@ -77,6 +79,7 @@ class Denoiser:
         self.runner = Runner(pipeline, scheduler, lambda tickets: loop.call_soon_threadsafe(_wake, tickets))
         self._weights = HeldWeights(self.runner, thread.watched, updates_dir)
         self._reading = Lanes("jobs")
+        self._arrivals = Arrivals()
         # The flags that change results.
         self.numerics = " ".join(filter(None, (pipeline.numerics, "deterministic" * pipeline.placement.deterministic)))
 
@@ -87,23 +90,30 @@ class Denoiser:
         return self._thread.ticking()
 
     async def Run(self, _: Any, context: Any) -> None:
-        began = time.monotonic()
         message = (await read_request(context, pb.Job))[0]
         await context.send_initial_metadata(ACCEPTED)
         job, memory = await self._measure(message)
-        job = job.with_adapters(self._weights.adapters_for(message.weights))
-        ticket = Ticket(message.request_id, job, memory)
+        ticket = Ticket(message.request_id, job.with_adapters(self._weights.adapters_for(message.weights)), memory)
         weights_version = message.weights_version
         del message  # the job has its own copy of the tensors
-        # Nothing is awaited between the check of the weights and this, so no update can come between them.
-        self.runner.submit(ticket)
-        try:
-            async for event in self._events(ticket, weights_version):
+        # Nothing is awaited between the check of the weights and the ticket's submission, so no update comes between.
+        await self._follow(ticket, weights_version, context.write)
+
+    async def Resume(self, _: Any, context: Any) -> None:
+        message = (await context.read()).job
+        await self._measure(message)  # what can be refused without the cache is, before that is made
+        async with contextlib.AsyncExitStack() as until_started:
+            adapters = until_started.enter_context(self._weights.kept_for(message.weights))
+            await context.send_initial_metadata(ACCEPTED)
+            job, memory = await self._measure(message, await self._arrivals.receive(context, until_started))
+
+            async def write(event: pb.Event) -> None:
+                if event.WhichOneof("kind") is None:
+                    await until_started.aclose()
                 await context.write(event)
-        finally:
-            self.runner.cancel(ticket)
-            seconds = round(time.monotonic() - began, 4)
-            log("info", "job ended", request_id=ticket.request_id, phase=ticket.phase, seconds=seconds)
+
+            ticket = Ticket(message.request_id, job.with_adapters(adapters), memory)
+            await self._follow(ticket, message.weights_version, write)
 
     async def Check(self, message: pb.Job, context: Any) -> Empty:
         try:
@@ -131,8 +141,8 @@ class Denoiser:
         )
         if scheduler.waits_for_readers:
             status.waiting = f"callers to read {scheduler.unread_bytes} bytes of results, before it starts more"
-        elif self._weights.draining and scheduler:
-            status.waiting = f"its {len(scheduler)} request(s) to finish, before it changes its weights"
+        elif self._weights.draining and (requests := len(scheduler) + self._weights.expected):
+            status.waiting = f"its {requests} request(s) to finish, before it changes its weights"
         return pb.Description(
             status=status,
             capabilities=self._pipeline.capabilities,
@@ -150,9 +160,20 @@ class Denoiser:
     async def Sync(self, state: pb.StageState, context: Any) -> pb.SyncResponse:
         return pb.SyncResponse(missing=await asyncio.shield(self._weights.sync(state)))
 
-    async def _measure(self, message: pb.Job) -> tuple[Job, int]:
+    async def _follow(self, ticket: Ticket, weights_version: int, write: Callable[[pb.Event], Awaitable[None]]) -> None:
+        began = time.monotonic()
+        self.runner.submit(ticket)
+        try:
+            async for event in self._events(ticket, weights_version):
+                await write(event)
+        finally:
+            self.runner.cancel(ticket)
+            seconds = round(time.monotonic() - began, 4)
+            log("info", "job ended", request_id=ticket.request_id, phase=ticket.phase, seconds=seconds)
+
+    async def _measure(self, message: pb.Job, cache: Cache | None = None) -> tuple[Job, int]:
         """The job and its memory, which may take a tokenizer to tell. Refuses one that could never start."""
-        job, memory = await self._reading.run(message.request.ByteSize() > LARGE_BYTES, self._read, message)
+        job, memory = await self._reading.run(message.request.ByteSize() > LARGE_BYTES, self._read, message, cache)
         most = self._scheduler.largest_request
         if memory > most:
             raise invalid(
@@ -162,10 +183,15 @@ class Denoiser:
             )
         return job, memory
 
-    def _read(self, message: pb.Job) -> tuple[Job, int]:
+    def _read(self, message: pb.Job, cache: Cache | None) -> tuple[Job, int]:
         conditioning = {name: to_torch(tensors.decode(tensor, name)) for name, tensor in message.conditioning.items()}
         # A copy of the request, because a part of a message keeps all of it in memory.
-        job = Job(parameters.without(message.request), message.method, conditioning)
+        request = parameters.without(message.request, parameters.CACHE)
+        if message.request.HasField("past_key_values"):
+            given = message.request.past_key_values
+            request.past_key_values.metadata.CopyFrom(given.metadata)
+            cache = Cache(to_torch(tensors.decode(given.tensor, parameters.CACHE)), request.past_key_values.metadata)
+        job = Job(request, message.method, conditioning, cache=cache)
         return job, self._pipeline.memory(job)
 
     async def _events(self, ticket: Ticket, weights_version: int) -> AsyncIterator[pb.Event]:

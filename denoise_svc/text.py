@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +10,11 @@ from flowtick.errors import Error
 from flowtick.pipeline import State
 
 NOT_FINITE = -1
+
+
+class Choice(NamedTuple):
+    token: int  # or NOT_FINITE
+    log_prob: float
 
 
 @dataclass(eq=False, kw_only=True)
@@ -21,6 +26,7 @@ class Writer:
     # The finish reason of each token that ends the text. One whose reason is "stop" is no part of it.
     endings: Mapping[int, str]
     skip_special_tokens: bool = True
+    logprobs: bool = False
     tokens: list[int] = field(default_factory=list)
     finished: bool = False
 
@@ -40,21 +46,29 @@ class Writer:
             self.finished, state.finish_reason = True, "length"
 
     def choose(self, logits: torch.Tensor) -> torch.Tensor:
-        """The next token, or NOT_FINITE, on the device. Changes nothing."""
+        """A `Choice`, as two numbers on the device. Changes nothing."""
         best, token = logits.max(0)
-        if self.temperature:
-            mass = ((logits.double() - best) / self.temperature).exp().cumsum(0)
-            token = (mass <= mass[-1] * self._draws[len(self.tokens)]).sum()
-        return torch.where(best.isfinite(), token, NOT_FINITE)
+        log_prob = best.new_zeros((), dtype=torch.float64)
+        if self.temperature or self.logprobs:
+            scaled = (logits.double() - best) / (self.temperature or 1)
+            mass = scaled.exp().cumsum(0)
+            if self.temperature:
+                token = (mass <= mass[-1] * self._draws[len(self.tokens)]).sum()
+            log_prob = scaled.take(token.clamp(max=len(logits) - 1)) - mass[-1].log()
+        return torch.stack([torch.where(best.isfinite(), token, NOT_FINITE).double(), log_prob])
 
     def ending(self, token: int) -> str | None:
         """The finish reason, if this next token ends the text."""
         return self.endings.get(token, "length" if self.remaining == 1 else None)
 
-    def write(self, token: int, state: State) -> None:
+    def write(self, choice: Choice, state: State) -> None:
+        token = choice.token
         if token == NOT_FINITE:
             state.error = Error("the model's logits are not finite; check its weights, or use --dtype float32")
             return
+        if self.logprobs:
+            state.token_ids.append(token)
+            state.token_log_probs.append(choice.log_prob)
         ending = self.ending(token)
         if ending != "stop":
             self.tokens.append(token)
@@ -76,7 +90,7 @@ class Writer:
         return self.tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
 
 
-def choose_tokens(writers: Sequence[Writer], logits: Sequence[torch.Tensor]) -> list[int]:
+def choose_tokens(writers: Sequence[Writer], logits: Sequence[torch.Tensor]) -> list[Choice]:
     """Each writer's next token, for one wait on the device."""
     chosen = [writer.choose(row) for writer, row in zip(writers, logits, strict=True)]
-    return torch.stack(chosen).tolist() if chosen else []
+    return [Choice(int(token), log_prob) for token, log_prob in torch.stack(chosen).tolist()] if chosen else []

@@ -7,7 +7,7 @@ the jobs in flight, and new jobs are sent away until then.
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,10 @@ class HeldWeights:
         self._pending: dict[str, Any] = {}
         self._turn = asyncio.Lock()
         self.draining = False
+        # Jobs that wait for their KV caches.
+        self.expected = 0
+        self._none_expected = asyncio.Event()
+        self._none_expected.set()
 
     def describe(self) -> pb.StageState:
         state = pb.StageState(pending=self._pending)
@@ -51,6 +55,19 @@ class HeldWeights:
         if stale or self.draining or self._state.asleep:
             raise unavailable("this replica holds other weights than the job's, or is asleep")
         return [self._adapters[update] for update in adapter_ids(key)]
+
+    @contextlib.contextmanager
+    def kept_for(self, key: pb.WeightsKey) -> Iterator[list[Any]]:
+        """As `adapters_for`, for a job that is submitted later: the base weights wait for it."""
+        adapters = self.adapters_for(key)
+        self.expected += 1
+        self._none_expected.clear()
+        try:
+            yield adapters
+        finally:
+            self.expected -= 1
+            if not self.expected:
+                self._none_expected.set()
 
     async def receive(self, upload: Incoming) -> list[str]:
         """Check and keep an update. Returns the checkpoint's names for the tensors of a base update."""
@@ -85,6 +102,7 @@ class HeldWeights:
             if base or state.asleep != self._state.asleep:
                 self.draining = True
                 try:
+                    await self._none_expected.wait()
                     await asyncio.wrap_future(self._runner.when_idle(lambda: self._apply(base, state.asleep)))
                 finally:
                     self.draining = False

@@ -9,11 +9,12 @@ if TYPE_CHECKING:
     from flowtick.client.aio import AsyncClient
     from flowtick.client.blocking import Client
     from flowtick.client.events import Event
+    from flowtick.client.kv_cache import KVCache
     from flowtick.client.result import Result
     from flowtick.errors import Error
     from flowtick.launcher.stack import Stack, serve
 
-__all__ = ["AsyncClient", "Client", "Error", "Event", "Result", "Stack", "contact_sheet", "load", "serve"]
+__all__ = ["AsyncClient", "Client", "Error", "Event", "KVCache", "Result", "Stack", "contact_sheet", "load", "serve"]
 
 # Each name is imported when first used, so that `flowtick --help` and the services load only what they need.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Client": "client.blocking",
     "Error": "errors",
     "Event": "client.events",
+    "KVCache": "client.kv_cache",
     "Result": "client.result",
     "Stack": "launcher.stack",
     "contact_sheet": "batch.sheet",

@@ -190,6 +190,7 @@ class GatewayOptions(Options):
 @dataclass(frozen=True)
 class StackOptions(Options):
     denoisers: int = flag(1, "how many denoisers to run")
+    preparers: int = flag(0, "replicas that only prefill and think, and hand the denoisers a KV cache", least=0)
     thinker: str | None = flag(None, "a causal language model that rewrites prompts for think=True, and answers text")
     encoder_device: str | None = flag(None, "where the encoder and the thinker run (default: as --device)")
     ray: str | None = flag(None, "have the Ray cluster at this address, or auto, place the stages and restart them")

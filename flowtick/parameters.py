@@ -108,6 +108,9 @@ TABLE = {
     "stop_step": Field(Role.HAND_OFF),
     "return_trajectory_latents": Field(Role.HAND_OFF),
     "return_trajectory_decoded": Field(Role.HAND_OFF),
+    "return_kv": Field(Role.HAND_OFF, late=True),
+    "past_key_values": Field(Role.HAND_OFF, bulky=True, late=True),
+    "text_logprobs": Field(Role.WRITING, late=True),
     "think": Field(Role.WRITING),
     "max_tokens": Field(Role.WRITING),
     "temperature": Field(Role.WRITING),
@@ -152,6 +155,10 @@ _ON_REQUEST = ("pixels", "latents", "all_means", "all_stds", "all_velocities")
 # The sampler's tensors that `outputs` may name. It may name a prompt's too.
 OUTPUTS = ("all_latents", "all_next_latents", "all_log_probs", "all_timesteps", "nodes", *_ON_REQUEST)
 TRAJECTORY = ("trajectory_latents", "trajectory_timesteps", "trajectory_decoded")
+# The tensor that `return_kv` asks for.
+CACHE = "past_key_values"
+# What `text_logprobs` asks for. They travel in the Result message, and a client holds them among the tensors.
+TOKENS = {"token_ids": "int64", "token_log_probs": "float32", "text_prompt_ids": "int64"}
 # Python keywords that also take a list, and the fields that hold it.
 PLURALS = {"adapter": "adapters", "lora_scale": "lora_scales"}
 _BLANK = pb.Request()
@@ -271,6 +278,11 @@ def window(request: pb.Request, start: int = 0) -> list[int]:
 
 def has_gaps(steps: Sequence[int]) -> bool:
     return bool(steps) and steps[-1] - steps[0] >= len(steps)
+
+
+def draws(request: pb.Request) -> bool:
+    """Whether an admitted request goes on after its prepare phase."""
+    return not (request.return_kv or "text" in request.modalities)
 
 
 def wanted(request: pb.Request, method: str) -> set[str]:

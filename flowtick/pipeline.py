@@ -13,7 +13,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -31,6 +31,13 @@ _DENOISERS = "denoise_svc.pipelines"
 BUILT_IN = {"QwenImagePipeline": "qwen_image", "sensenova_u1": "sensenova_u1", "neo_chat": "sensenova_u1"}
 
 
+class Cache(NamedTuple):
+    """A KV cache to start from, as `KVCache` in tensor.proto describes it. It is on the host."""
+
+    tensor: torch.Tensor
+    metadata: pb.KVMetadata
+
+
 @dataclass(frozen=True)
 class Job:
     """An admitted request: within the limits, with defaults filled in and a seed for each output."""
@@ -43,6 +50,8 @@ class Job:
     adapter: Any = None
     # The same for each of `adapters`, in a pipeline that takes that parameter.
     adapters: Sequence[Any] = ()
+    # The caller's `past_key_values`, or a preparer's. It stands for the prompt and for the prepare phase.
+    cache: Cache | None = None
 
     def with_adapters(self, adapters: Sequence[Any]) -> "Job":
         if self.request.HasField("adapter"):
@@ -67,7 +76,13 @@ class State:
     finish_reason: str = "stop"
     sigmas: Sequence[float] = ()
     sde_steps: Sequence[int] = ()
+    noise_scale: float = 1.0
     warnings: list[str] = field(default_factory=list)
+    # For `text_logprobs` and `return_kv`, as in the Result message.
+    token_ids: list[int] = field(default_factory=list)
+    token_log_probs: list[float] = field(default_factory=list)
+    text_prompt_ids: Sequence[int] = ()
+    kv_metadata: pb.KVMetadata | None = None
     # Set this to fail one request of a batch.
     error: Error | None = None
 

@@ -31,9 +31,18 @@ class Transition:
 
     @classmethod
     def noisy(
-        cls, sigmas: Sequence[float], step: int, sde_type: str, noise_level: float, normalizer: bool = True
+        cls,
+        sigmas: Sequence[float],
+        step: int,
+        sde_type: str,
+        noise_level: float,
+        normalizer: bool = True,
+        noise_scale: float = 1.0,
     ) -> "Transition":
-        """A window's step. `sigmas` is the shifted schedule with its final 0."""
+        """A window's step. `sigmas` is the shifted schedule with its final 0.
+
+        A flow that starts from noise of deviation `noise_scale` has the same means, and that much more noise.
+        """
         if sde_type not in SDE_TYPES:
             raise invalid("sde_type", f"must be one of {', '.join(SDE_TYPES)}, not {quote(sde_type)}")
         sigma, after = float(sigmas[step]), float(sigmas[step + 1])
@@ -41,11 +50,12 @@ class Transition:
         if sde_type == "cps":
             std = after * math.sin(noise_level * math.pi / 2)
             kept = math.sqrt(after**2 - std**2)
-            return cls(1 - after + kept, (1 - sigma) * kept - sigma * (1 - after), std, precision=1.0)
+            return cls(1 - after + kept, (1 - sigma) * kept - sigma * (1 - after), std * noise_scale, precision=1.0)
         diffusion = noise_level
         if sde_type == "sde":
             diffusion *= math.sqrt(sigma / (1 - (float(sigmas[1]) if sigma == 1 else sigma)))
-        drift, std = dt * diffusion**2 / (2 * sigma), diffusion * math.sqrt(-dt)
+        drift = dt * diffusion**2 / (2 * sigma)
+        std = diffusion * math.sqrt(-dt) * noise_scale
         if std**2 == 0:  # no density
             return cls(1.0, dt, precision=math.nan)
         offset = -math.log(std * math.sqrt(2 * math.pi)) if normalizer else 0.0

@@ -1,6 +1,7 @@
 """What both halves of SenseNova-U1 need: its checkpoint, its patch embedding, and the names of its prompts."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,13 +9,19 @@ import torch.nn.functional as F
 from transformers import Qwen2Tokenizer
 
 from flowtick import accounting
+from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
 from flowtick.errors import invalid, quote
 
 # The guidance branches, as prefixes of the encoder's tensors: the whole prompt, its images alone, and nothing.
 FULL, IMAGES_ONLY, EMPTY = "", "images_", "empty_"
-TOKEN_EMBEDDING = "language_model.model.embed_tokens"
+BRANCHES = (FULL, IMAGES_ONLY, EMPTY)
+TOKEN_EMBEDDING, WORD_HEAD = "language_model.model.embed_tokens", "language_model.lm_head"
+# What the names of the encoder's tensors start with.
+ENCODER_TENSORS = (TOKEN_EMBEDDING, "vision_model.")
+# Where a prompt places an input image.
+PLACEHOLDER = "<image>"
 IMAGE_START, IMAGE_TOKEN, IMAGE_END = "<img>", "<IMG_CONTEXT>", "</img>"
 TURN_END, THINK_END = "<|im_end|>", "</think>"
 
@@ -58,7 +65,7 @@ class Source:
         weights: dict[str, tuple[int, ...] | None] = {TOKEN_EMBEDDING: (language["vocab_size"], width)}
         biases: dict[str, tuple[int, ...] | None] = {}
         if not language.get("tie_word_embeddings"):
-            weights["language_model.lm_head"] = weights[TOKEN_EMBEDDING]
+            weights[WORD_HEAD] = weights[TOKEN_EMBEDDING]
         for suffix in ("", "_mot_gen"):
             weights[f"language_model.model.norm{suffix}"] = (width,)
             for index in range(language["num_hidden_layers"]):
@@ -96,8 +103,7 @@ class Source:
 
     @property
     def token_side(self) -> int:
-        """The side of one image token, in pixels."""
-        return int(self.vision.get("patch_size", 16) / self.config.get("downsample_ratio", 0.5))
+        return token_side(self.config)
 
     def tokenizer(self) -> Any:
         tokenizer = Qwen2Tokenizer.from_pretrained(self.path)
@@ -108,8 +114,11 @@ class Source:
     def tensor(self, name: str) -> torch.Tensor:
         return self._read(name).to(self.placement.device, self.placement.dtype, copy=True)
 
+    def parameter(self, name: str) -> torch.nn.Parameter:
+        return torch.nn.Parameter(self.tensor(name), requires_grad=False)
+
     def weight(self, module: str) -> torch.nn.Parameter:
-        return torch.nn.Parameter(self.tensor(f"{module}.weight"), requires_grad=False)
+        return self.parameter(f"{module}.weight")
 
     def convolution(self, module: str, *, patches: bool) -> torch.nn.Conv2d:
         """One that reads patches side by side, or else one that keeps the size."""
@@ -117,8 +126,35 @@ class Source:
         outputs, inputs, side, _ = weight.shape
         stride, padding = (side, 0) if patches else (1, side // 2)
         layer = torch.nn.Conv2d(inputs, outputs, side, stride, padding, device="meta")
-        layer.weight, layer.bias = weight, torch.nn.Parameter(self.tensor(f"{module}.bias"), requires_grad=False)
+        layer.weight = weight
+        layer.bias = self.parameter(f"{module}.bias")
         return layer
+
+
+def branches(request: pb.Request, images: int) -> list[str]:
+    """Those that a request's guidance needs, given how many input images it has."""
+    needed = [FULL]
+    if images and request.true_cfg_scale != request.img_cfg_scale:
+        needed.append(IMAGES_ONLY)
+    if request.img_cfg_scale != 1 if images else request.true_cfg_scale > 1:
+        needed.append(EMPTY)
+    return needed
+
+
+def token_side(config: Mapping[str, Any]) -> int:
+    """The side of one image token, in pixels."""
+    return int(config.get("vision_config", {}).get("patch_size", 16) / config.get("downsample_ratio", 0.5))
+
+
+def pack(image: torch.Tensor, side: int) -> torch.Tensor:
+    """[3, H, W] to latents of [tokens, side × side × 3]."""
+    cells = image.unflatten(2, (-1, side)).unflatten(1, (-1, side))
+    return cells.permute(1, 3, 2, 4, 0).reshape(-1, side * side * 3)
+
+
+def unpack(latents: torch.Tensor, rows: int, side: int) -> torch.Tensor:
+    """Latents to [H, W, 3]."""
+    return latents.reshape(rows, -1, side, side, 3).transpose(1, 2).reshape(rows * side, -1, 3)
 
 
 def grid(rows: int, columns: int, device: torch.device | None = None) -> torch.Tensor:

@@ -17,7 +17,7 @@ from gateway.service import GENERATE_METHODS, Gateway
 from gateway.store import Store
 from gateway.updates import Updates
 
-STUBS = {"encoder": EncoderStub, "denoiser": DenoiserStub, "thinker": DenoiserStub}
+STUBS = {"encoder": EncoderStub, "denoiser": DenoiserStub, "thinker": DenoiserStub, "preparer": DenoiserStub}
 
 
 async def main(flags: dict[str, Any]) -> None:
@@ -39,9 +39,8 @@ async def main(flags: dict[str, Any]) -> None:
         stages = Stages(*map(pool, STUBS))
         denoisers = stages.denoisers
         denoisers.required_fingerprint = lambda: store.fingerprint
-        stages.encoders.required_fingerprint = lambda: (
-            denoisers.model.capabilities.fingerprint if denoisers.model else None
-        )
+        for follower in (stages.encoders, stages.preparers):
+            follower.required_fingerprint = lambda: denoisers.model and denoisers.model.capabilities.fingerprint
         gateway = Gateway(stages, Updates(store, denoisers, list(stages), limits), options, limits)
         if options.metrics_port is not None:
             gateway.metrics.serve(options.metrics_port, serving)

@@ -2,20 +2,19 @@
 
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from flowtick import tensors
 from flowtick import v1 as pb
-from flowtick.errors import Error, invalid, unavailable
-from flowtick.parameters import BULKY, PROMPTS, adapter_ids, given, stop_step, without
+from flowtick.errors import Error, invalid
+from flowtick.parameters import BULKY, PROMPTS, TOKENS, draws, given, stop_step, without
 from gateway import conditioning
 from gateway.admission import Admitted
 from gateway.budget import Charge
 from gateway.pool import Lease, Pool
+from gateway.relay import Relay, Send, awake
 from gateway.updates import Updates
-
-Send = Callable[[pb.Event], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -23,9 +22,10 @@ class Stages:
     encoders: Pool
     denoisers: Pool
     thinkers: Pool
+    preparers: Pool
 
     def __iter__(self) -> Iterator[Pool]:
-        return iter((self.encoders, self.denoisers, self.thinkers))
+        return iter((self.encoders, self.denoisers, self.thinkers, self.preparers))
 
 
 class Flow:
@@ -48,7 +48,7 @@ class Flow:
         serving = self._stages.thinkers if self._admitted.for_thinker else self._stages.denoisers
         result.pipeline = (await serving.capabilities()).pipeline
         if self._admitted.for_thinker:
-            result.MergeFrom(await self._relay(self._stages.thinkers, job))
+            result.MergeFrom(await self._ask_thinker(job))
         else:
             if self._admitted.thought:
                 with self._timing("think"):
@@ -57,7 +57,7 @@ class Flow:
                 with self._timing("encode"):
                     await self._encode()
             if job.method != "encode":
-                drawn = await self._relay(self._stages.denoisers, job)
+                drawn = await self._denoise()
                 if self._admitted.thought:
                     drawn.ClearField("finish_reason")
                 result.MergeFrom(drawn)
@@ -69,7 +69,7 @@ class Flow:
 
     async def _think(self, thought: pb.Job) -> None:
         thought.request_id, thought.request.progress = self._job.request_id, self._job.request.progress
-        written = await self._relay(self._stages.thinkers, thought)
+        written = await self._ask_thinker(thought)
         if written.finish_reason == "length":
             remedy = "raise max_tokens, or leave think out"
             raise invalid(
@@ -80,6 +80,8 @@ class Flow:
         self._job.request.prompt = written.text.strip()
         self._result.text, self._result.finish_reason = written.text, written.finish_reason
         self._result.warnings.extend(written.warnings)
+        for name in TOKENS:
+            getattr(self._result, name).extend(getattr(written, name))
 
     async def _encode(self) -> None:
         job = pb.Job(
@@ -91,7 +93,7 @@ class Flow:
             lease.running = True
             return [part async for part in call]
 
-        for part in await self._stages.encoders.run(attempt, _awake, 1, job.request_id):
+        for part in await self._stages.encoders.run(attempt, awake, 1, job.request_id):
             size = sum(tensors.byte_size(tensor, name) for name, tensor in part.tensors.items())
             try:
                 self._charge.set_inputs(self._charge.inputs + size)
@@ -102,49 +104,17 @@ class Flow:
             self._job.conditioning.MergeFrom(part.tensors)
             self._result.warnings.extend(part.warnings)
 
-    async def _relay(self, pool: Pool, job: pb.Job) -> pb.Result:
-        """Run a job on a denoise service, and pass its events on as they come."""
-        weighted = pool is self._stages.denoisers
-        forwarded = False
+    async def _denoise(self) -> pb.Result:
+        job, stages, work = self._job, self._stages, _work(self._job.request)
+        relay = Relay(self._updates, self._charge, self._send, self._result.text)
+        if not stages.preparers.discovery.targets or job.request.HasField("past_key_values"):
+            return await relay.run(stages.denoisers, job, work)
+        if draws(job.request):
+            return await relay.hand_over(stages.preparers, stages.denoisers, job, work)
+        return await relay.run(stages.preparers, job, 1)
 
-        def fits(held: pb.StageState) -> bool:
-            if not weighted:
-                return _awake(held)
-            key = self._updates.key(job.request)
-            return _awake(held) and held.base_id == key.base_id and {*adapter_ids(key)} <= {*held.adapters.values()}
-
-        async def attempt(lease: Lease) -> pb.Result:
-            nonlocal forwarded
-            if weighted:
-                self._pin_weights(job)
-            call = await lease.start("Run", job, self._charge.inputs)
-            if forwarded:
-                await self._send(pb.Event(restart=pb.Restart()))
-                forwarded = False
-                if self._result.text:
-                    await self._send(pb.Event(text=self._result.text))  # the thinker's, which still stands
-            async for event in call:
-                kind = event.WhichOneof("kind")
-                if kind is None:  # the job has left the denoiser's queue
-                    lease.running = True
-                    continue
-                if kind == "result":
-                    return event.result
-                if kind in ("tensor", "image"):
-                    lease.release()
-                    self._charge.set_unread(_unread(event))
-                forwarded = True
-                await self._send(event)
-            raise unavailable(f"the {pool.role} ended its reply without a result; send the request again")
-
-        return await pool.run(attempt, fits, _work(job.request), job.request_id)
-
-    def _pin_weights(self, job: pb.Job) -> None:
-        job.weights.CopyFrom(self._updates.key(job.request))
-        job.weights_version = self._updates.state.weights_version
-        if job.weights.adapter_id:
-            self._result.adapter_version = self._updates.version_of(job.weights.adapter_id)
-        self._result.adapter_versions[:] = map(self._updates.version_of, job.weights.adapter_ids)
+    async def _ask_thinker(self, job: pb.Job) -> pb.Result:
+        return await Relay(self._updates, self._charge, self._send).run(self._stages.thinkers, job, 1)
 
     async def _send_conditioning(self) -> None:
         arrays, left_out = conditioning.returned(self._job, await self._stages.denoisers.capabilities())
@@ -157,17 +127,6 @@ class Flow:
         began = time.monotonic()
         yield
         self._result.stage_durations[stage] = time.monotonic() - began
-
-
-def _unread(event: pb.Event) -> int:
-    """The bytes of a tensor or a picture that are known to be still to come."""
-    if event.HasField("image"):
-        return tensors.CHUNK_BYTES
-    return tensors.byte_size(event.tensor.spec, "tensor") - event.tensor.offset
-
-
-def _awake(held: pb.StageState) -> bool:
-    return not held.asleep
 
 
 def _needs_encoding(request: pb.Request) -> bool:

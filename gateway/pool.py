@@ -55,6 +55,14 @@ class Lease:
             self.accepted = channels.ACCEPTED[0] in list(await self._call.initial_metadata())
         return self._call
 
+    async def open(self, method: str, first: Any) -> Any:
+        """As `start`, for a call that streams both ways. A failure is left for the reading of its reply."""
+        self._call = self.replica.call(method, None)
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            await self._call.write(first)
+        self.accepted = channels.ACCEPTED[0] in list(await self._call.initial_metadata())
+        return self._call
+
     def release(self) -> None:
         """The model is done with the job, though a slow caller may still be reading its result."""
         self.running = False
@@ -78,6 +86,7 @@ class Lease:
 class Pool:
     def __init__(self, role: str, discovery: Discovery, stub: Any, store: Store, options: GatewayOptions) -> None:
         self.role = role
+        self.takes_updates = role in ("denoiser", "preparer")
         self.discovery = discovery
         self._stub = stub
         self._store = store
@@ -96,8 +105,8 @@ class Pool:
         self._logged: dict[str, str] = {}
 
     def state(self) -> pb.StageState:
-        """What the replicas should hold. Only denoisers have weights that change."""
-        return self._store.servable() if self.role == "denoiser" else pb.StageState(asleep=self._store.state.asleep)
+        """What the replicas should hold."""
+        return self._store.servable() if self.takes_updates else pb.StageState(asleep=self._store.state.asleep)
 
     def problem(self, replica: Replica) -> str:
         """Why a replica gets no work, whatever its weights; empty if it is sound."""

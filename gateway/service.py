@@ -233,7 +233,7 @@ class Gateway:
         check = partial(admit, method, request, pipeline, thinker, self._limits)
         admitted = await self._admitting.run(size > _LARGE_TENSOR_BYTES, check) if names & set(BULKY) else check()
         if method != "encode" and not admitted.for_thinker:
-            self._updates.key(request)  # which refuses an unknown adapter, and damaged weights
+            self._updates.key(admitted.job.request)  # which refuses an unknown adapter, and damaged weights
         return admitted
 
     async def _thinker(self) -> pb.Capabilities | None:

@@ -16,7 +16,7 @@ import grpc
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid, quote
 from flowtick.options import Limits
-from flowtick.parameters import adapter_names
+from flowtick.parameters import adapter_names, lora_scales
 from flowtick.service.logs import log
 from flowtick.service.upload import Incoming
 from gateway.admission.fields import check_method
@@ -59,9 +59,19 @@ class Updates:
         for update in self._store.damaged:
             if update in adapters or update in self.state.base.values():
                 raise Error(self._store.explain_damage(update), grpc.StatusCode.DATA_LOSS)
+        if request.HasField("past_key_values") and request.past_key_values.metadata.weights != self.digest(request):
+            problem = "was made under other weights: another adapter or lora_scale, or before an update"
+            raise invalid("past_key_values", f"{problem}; give the same ones, or make the cache again")
         if request.HasField("adapter"):
             return pb.WeightsKey(base_id=self.state.base_id, adapter_id=adapters[0])
         return pb.WeightsKey(base_id=self.state.base_id, adapter_ids=adapters)
+
+    def digest(self, request: pb.Request) -> str:
+        """Of the content of those weights, so that another stack can tell them. Empty for the checkpoint's own."""
+        records, adapters = self._store.records, self.state.adapters
+        scaled = zip(adapter_names(request), lora_scales(request), strict=True)
+        words = self._base_digests() + [f"{records[adapters[name]].digest}*{scale}" for name, scale in scaled if scale]
+        return _hash(words) if words else ""
 
     def version_of(self, update: str) -> int:
         return self._store.records[update].version
@@ -75,7 +85,7 @@ class Updates:
         if state.base_id or state.adapters:
             status.weights_id = _hash([state.base_id, *sorted(state.adapters.values())])
         if state.base:
-            status.base_digest = _hash([f"{name}={records[state.base[name]].digest}" for name in sorted(state.base)])
+            status.base_digest = _hash(self._base_digests())
             status.base_version = max(records[update].version for update in state.base.values())
         for name in status.adapters:
             record = records[state.adapters[name]]
@@ -159,6 +169,9 @@ class Updates:
 
         await self._commit(edit, {})
 
+    def _base_digests(self) -> list[str]:
+        return [f"{name}={self._store.records[update].digest}" for name, update in sorted(self.state.base.items())]
+
     def _adapter(self, field: str, name: str) -> str:
         if name not in self.state.adapters:
             loaded = f"call load_adapter first, or use one of {quote(sorted(self.state.adapters))}"
@@ -214,7 +227,7 @@ class Updates:
         with contextlib.ExitStack() as stack:
             writer = await asyncio.to_thread(Writer, self._store.path(update), header)
             stack.callback(writer.close)
-            transfers = [replica.transfer() for replica in self._denoisers.sound()]
+            transfers = [replica.transfer() for pool in self._pools if pool.takes_updates for replica in pool.sound()]
             for transfer in transfers:
                 stack.callback(transfer.cancel)
             await asyncio.gather(*(transfer.begin(update, header, writer.start) for transfer in transfers))

@@ -34,7 +34,8 @@ _REMEDIES = {
 
 def of(model: FlowModel) -> pb.Capabilities:
     served = model.describe()
-    taken = _SERVED | set(served.parameters)
+    # A family refuses one of the sampler's fields by giving a remedy for it.
+    taken = _SERVED.difference(served.remedies).union(served.parameters)
     if "prompt_ids" in taken:
         taken |= _WITH_TOKEN_IDS
     if not served.HasField("guidance"):
@@ -43,8 +44,8 @@ def of(model: FlowModel) -> pb.Capabilities:
         taken -= unguided
     served.parameters[:] = [name for name in parameters.FIELDS if name in taken]
     served.pipeline = model.pipeline
-    served.methods[:] = _METHODS
-    served.modalities[:] = ["image"]
+    served.methods[:] = [method for method in _METHODS if method != "encode" or "prompt_embeds" in taken]
+    served.modalities[:] = list(served.modalities) or ["image"]
     served.uses_encoder = True
     served.supports_pre_tokenized_prompt_ids = "prompt_ids" in taken
     served.defaults.MergeFrom(parameters.without(_DEFAULTS, *parameters.given(served.defaults)))

@@ -70,6 +70,7 @@ class Group(State):
     def __post_init__(self) -> None:
         self.sigmas = self.plan.schedule.sigmas
         self.sde_steps = self.plan.window
+        self.noise_scale = self.plan.noise_scale
         self.steps = len(self.plan.steps)
         self._count()
 

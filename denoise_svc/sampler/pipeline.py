@@ -101,8 +101,6 @@ class Sampler(DenoiserHalf[Group]):
             given = self.placement.upload(to_torch(tensors.decode(request.latents)))
             for root in roots:
                 root.latents = given[root.outputs[0] % len(given)]
-        branches = len(parameters.branches(job.conditioning))
-        frames = parameters.latent_frames(self.capabilities, request)
         return Group(
             job=job,
             model=self.model,
@@ -111,8 +109,14 @@ class Sampler(DenoiserHalf[Group]):
             context=self.network.context(job, plan.schedule),
             outputs=[Output(noise) for noise in noises],
             pending=deque(roots),
-            call_tokens=branches * frames * self._picture_tokens(request) + self._prompt_tokens(job),
+            call_tokens=self.call_tokens(job),
         )
+
+    def call_tokens(self, job: Job) -> int:
+        """What one sample's step costs of the tick's budget."""
+        branches = len(parameters.branches(job.conditioning))
+        frames = parameters.latent_frames(self.capabilities, job.request)
+        return branches * frames * self._picture_tokens(job.request) + self._prompt_tokens(job)
 
     def prepare_steps_remaining(self, group: Group) -> int:
         """Ticks of catching up on noise. The last tick's worth is left to the first step."""
@@ -184,7 +188,9 @@ class Sampler(DenoiserHalf[Group]):
         self.network.update_weights(weights)
 
     def _plan(self, job: Job, window_start: int) -> Plan:
-        return Plan.resolve(job, self.schedules.of(job.request, self._picture_tokens(job.request)), window_start)
+        request = job.request
+        schedule = self.schedules.of(request, self._picture_tokens(request))
+        return Plan.resolve(job, schedule, window_start, self.model.noise_scale(request.height, request.width))
 
     def _make_preview(self, group: Group, shown: range, child: Node) -> None:
         assert child.estimate is not None

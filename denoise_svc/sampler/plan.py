@@ -21,9 +21,10 @@ class Plan:
     children: dict[int, int]
     # The result's tensors.
     wanted: set[str]
+    noise_scale: float
 
     @classmethod
-    def resolve(cls, job: Job, schedule: Schedule, window_start: int) -> "Plan":
+    def resolve(cls, job: Job, schedule: Schedule, window_start: int, noise_scale: float) -> "Plan":
         request = job.request
         window = parameters.window(request, window_start) if job.method == "rollout" else []
         counts = list(request.sde_branches) or [1] * len(window)
@@ -34,7 +35,8 @@ class Plan:
             schedule = schedule.with_tail(window[-1] + 1, request.tail_steps)
             stop = len(schedule.sigmas) - 1
         children = dict(zip(window, counts, strict=True))
-        return cls(request, schedule, range(request.start_step, stop), children, parameters.wanted(request, job.method))
+        wanted = parameters.wanted(request, job.method)
+        return cls(request, schedule, range(request.start_step, stop), children, wanted, noise_scale)
 
     @property
     def window(self) -> list[int]:
@@ -68,7 +70,7 @@ class Plan:
         if step not in self.children:
             return sde.Transition.euler(sigmas, step)
         normalizer = request.include_logprob_normalizer
-        return sde.Transition.noisy(sigmas, step, request.sde_type, request.noise_level, normalizer)
+        return sde.Transition.noisy(sigmas, step, request.sde_type, request.noise_level, normalizer, self.noise_scale)
 
     def scales(self, step: int) -> pb.Request:
         """The guidance settings of a step."""

@@ -42,6 +42,8 @@ class Schedules:
 
     def of(self, request: pb.Request, tokens: int) -> Schedule:
         """`tokens` are those of one picture."""
+        if (own := self._model.own_sigmas(request)) is not None:
+            return Schedule.of(own)
         steps, unipc = request.num_inference_steps, request.solver == "unipc"
         return self._cached(tuple(request.sigmas), steps, tokens, request.flow_shift, unipc)
 

@@ -22,7 +22,7 @@ FORMAT = 1
 _KEY = "flowtick"
 _AS_THEY_ARE = ("seeds", "sde_steps", "text", "finish_reason", "warnings", "weights_version")
 # The first release did not write these, and its reader passes over them.
-_NEWER = ("pipeline", "adapter_version", "left_out")
+_NEWER = ("pipeline", "adapter_version", "left_out", "kv_metadata", "noise_scale")
 
 
 def encode(result: Result, origin: Mapping[str, Any]) -> bytes:

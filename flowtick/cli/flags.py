@@ -19,7 +19,7 @@ from flowtick.parameters import FIELDS, PLURALS, TENSORS, is_list
 # The flags of `flowtick serve` that shape a stack which a command starts for itself.
 _STACK: dict[type[options.Options], tuple[str, ...]] = {
     options.ModelOptions: ("model", "revision", "variant", "pipeline", "device", "dtype", "threads", "deterministic"),
-    options.StackOptions: ("denoisers", "thinker", "encoder_device"),
+    options.StackOptions: ("denoisers", "preparers", "thinker", "encoder_device"),
     options.DenoiserOptions: ("vae_tile_above", "offload_modulation", "eager", "exact"),
 }
 _TYPES = {FieldDescriptor.TYPE_INT32: int, FieldDescriptor.TYPE_INT64: int, FieldDescriptor.TYPE_DOUBLE: float}
@@ -37,6 +37,8 @@ def add_parameters(parser: argparse.ArgumentParser, without: tuple[str, ...] = (
             how = {"action": argparse.BooleanOptionalAction}
         elif name in TENSORS:
             how = {"type": _array, "metavar": "FILE.npy"}
+        elif name == "past_key_values":
+            how = {"type": _cache, "metavar": "FILE.safetensors"}
         elif name == "extra_args":
             how = {"type": json.loads, "metavar": "JSON"}
         elif name == "image":
@@ -62,6 +64,16 @@ def _array(path: str) -> Any:
         return np.load(path, allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
         raise argparse.ArgumentTypeError(f"{path!r} is not a NumPy .npy file ({error})") from None
+
+
+def _cache(path: str) -> Any:
+    try:
+        cache = flowtick.load(path).past_key_values
+    except flowtick.Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if cache is None:
+        raise argparse.ArgumentTypeError(f"{path!r} holds no cache; make it with --return-kv")
+    return cache
 
 
 def add_connection(parser: argparse.ArgumentParser, own_stack: bool = True) -> None:

@@ -36,9 +36,14 @@ def run(flags: dict[str, Any]) -> None:
     batch.refuse_flags(flags)
     parameters, output = shared.parameters(flags), flags["output"] or Path("out.png")
     # All that can be checked is, before a stack is started.
-    if parameters.keys().isdisjoint(PROMPTS):
+    if parameters.keys().isdisjoint((*PROMPTS, "past_key_values")):
         raise invalid("prompt", 'is missing; try: flowtick generate "a red circle" -o out.png')
     kind = _SUFFIXES.get(output.suffix.lower())
+    if parameters.get("return_kv"):
+        output = flags["output"] or Path("out.safetensors")
+        if output.suffix != ".safetensors":
+            raise invalid("output", f"{output} cannot hold a KV cache; give a name such as out.safetensors")
+        kind = "latent"
     if kind is None or os.path.isdir(output):
         raise invalid("output", f"{output} is not the name of a PNG, JPEG, WebP or MP4 file; give one such as out.png")
     if parameters.setdefault("output_type", kind) not in (kind, "latent"):
@@ -86,6 +91,10 @@ def _save(result: "Result", output: Path) -> None:
         print(inert(result.text))
     if result.finish_reason == "length":
         say("warning: the text stopped at --max-tokens")
+    if result.past_key_values:
+        result.save(output)
+        say(f"wrote {output}")
+        return
     each = len(result.files) // len(result.seeds)
     for number, file in enumerate(result.files):
         index, frame = divmod(number, each)

@@ -9,8 +9,9 @@ from PIL import Image
 
 from flowtick import png
 from flowtick import v1 as pb
+from flowtick.client.kv_cache import metadata_as_dict
 from flowtick.client.result import Result
-from flowtick.parameters import EMBEDDINGS, keywords
+from flowtick.parameters import EMBEDDINGS, TOKENS, keywords
 from flowtick.tensors import Assembler
 
 
@@ -69,6 +70,9 @@ class Collector:
 
     def _result(self, summary: pb.Result) -> Result:
         arrays, outputs = self._tensors.arrays(), len(summary.seeds)
+        arrays |= {
+            name: np.array(values, dtype) for name, dtype in TOKENS.items() if (values := getattr(summary, name))
+        }
         for name in EMBEDDINGS:
             if name in arrays and outputs > 1:
                 arrays[name] = np.broadcast_to(arrays[name], (outputs, *arrays[name].shape[1:]))
@@ -93,7 +97,9 @@ class Collector:
             request_id=summary.request_id,
             adapter_version=_adapter_version(summary),
             pipeline=summary.pipeline,
+            noise_scale=summary.noise_scale or 1.0,
             left_out=list(summary.left_out),
+            kv_metadata=metadata_as_dict(summary.kv_metadata) if summary.HasField("kv_metadata") else None,
         )
 
 

@@ -14,6 +14,7 @@ from PIL import Image
 
 from flowtick import tensors
 from flowtick import v1 as pb
+from flowtick.client.kv_cache import KVCache, metadata_as_message
 from flowtick.errors import invalid, quote
 from flowtick.parameters import FIELDS, PLURALS, TENSORS, is_list
 
@@ -41,6 +42,8 @@ def build(parameters: Mapping[str, Any]) -> pb.Request:
             request.image.extend(_image(name, item) for item in (value if isinstance(value, list | tuple) else [value]))
         elif name == "mask_image":
             request.mask_image = _image(name, value)
+        elif name == "past_key_values":
+            request.past_key_values.CopyFrom(_cache(name, value))
         elif name == "extra_args":
             request.extra_args.update(_extra_args(value))
         elif name in PLURALS and isinstance(_plain(value), list | tuple):
@@ -114,6 +117,12 @@ def _tensor(name: str, value: Any) -> pb.Tensor:
     if array.dtype.name not in tensors.DTYPES:
         raise invalid(name, f"dtype {array.dtype.name} is not supported; use one of {', '.join(tensors.DTYPES)}")
     return tensors.encode(array)
+
+
+def _cache(name: str, value: Any) -> pb.KVCache:
+    if not isinstance(value, KVCache):
+        raise invalid(name, f"must be the past_key_values of a result made with return_kv=True, not {quote(value)}")
+    return pb.KVCache(tensor=_tensor(name, value.tensor), metadata=metadata_as_message(value.metadata))
 
 
 def _image(name: str, value: Any) -> bytes:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from flowtick import mp4, png
+from flowtick.client.kv_cache import KVCache
 from flowtick.parameters import FRAME_COUNTS
 from flowtick.tensors import BFLOAT16
 
@@ -62,6 +63,10 @@ class Result:
     jpeg: list[bytes] = field(default_factory=list)
     webp: list[bytes] = field(default_factory=list)
     mp4: list[bytes] = field(default_factory=list)
+    # The deviation of the initial noise, by which a window's noise is scaled too.
+    noise_scale: float = 1.0
+    # With `return_kv`: what goes with the tensor of `past_key_values`.
+    kv_metadata: dict[str, Any] | None = None
 
     latents = _Array()
     all_latents = _Array()
@@ -81,6 +86,13 @@ class Result:
     trajectory_latents = _Array()
     trajectory_timesteps = _Array()
     trajectory_decoded = _Array()
+    token_ids = _Array()
+    token_log_probs = _Array()
+    text_prompt_ids = _Array()
+
+    @property
+    def past_key_values(self) -> KVCache | None:
+        return KVCache(self.tensors["past_key_values"], self.kv_metadata) if self.kv_metadata else None
 
     @property
     def files(self) -> list[bytes]:

@@ -15,7 +15,7 @@ from flowtick.service.logs import log
 
 _POLL_INTERVAL = 0.5
 # The encoder and the thinker share a card with nothing but each other: a denoiser takes a whole one.
-_GPUS = {"denoiser": 1.0, "encoder": 0.5, "thinker": 0.5}
+_GPUS = {"denoiser": 1.0, "preparer": 1.0, "encoder": 0.5, "thinker": 0.5}
 # No CPUs, so that the stages of a lost node fit on those that are left. A token of memory, because Ray puts an actor
 # that reserves nothing on a random node, whatever its strategy says.
 _RESERVED = {"num_cpus": 0, "memory": 2**20}

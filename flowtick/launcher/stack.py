@@ -25,6 +25,9 @@ from flowtick.launcher.child import Command
 from flowtick.launcher.supervisor import LocalSupervisor, Supervisor
 from flowtick.service import server
 
+# The roles that hold the model whose weights change.
+_FULL_MODELS = ("denoiser", "preparer")
+
 
 def serve(model: str | os.PathLike[str] = "demo", **flags: Any) -> "Stack":
     """Start a stack, and return once it is warm. Takes the flags of `flowtick serve`, but picks a free port."""
@@ -117,8 +120,9 @@ class Stack:
     def _stage_commands(self, token: str) -> list[Command]:
         layout = self._layout
         model = self._pinned(options.ModelOptions.pick(self._flags))
-        if model.threads is None and layout.denoisers > 1 and not layout.ray:
-            model = dataclasses.replace(model, threads=max(_cores() // layout.denoisers, 1))
+        replicas = layout.denoisers + layout.preparers
+        if model.threads is None and replicas > 1 and not layout.ray:
+            model = dataclasses.replace(model, threads=max(_cores() // replicas, 1))
         aside = dataclasses.replace(model, device=layout.encoder_device or model.device)
         denoiser = options.DenoiserOptions.pick(self._flags).argv()
 
@@ -126,13 +130,16 @@ class Stack:
             listening = ["--port=0", f"--log-level={self._serving.log_level}"]
             if not layout.ray:
                 listening.append(f"--parent-folder={self._folder}")
-            if role == "denoiser" and not (layout.ray or layout.send_updates):
+            if role in _FULL_MODELS and not (layout.ray or layout.send_updates):
                 listening.append(f"--updates-dir={self._state_dir() / 'updates'}")
             return Command(role, module, [*listening, *flags], {options.TOKEN_VARIABLE: token})
 
         commands = [command("encoder", "encoder_svc", *aside.argv(), *options.EncoderOptions.pick(self._flags).argv())]
         for index in range(layout.denoisers):
             commands.append(command("denoiser", "denoise_svc", *model.argv(), *denoiser, f"--replica={index}"))
+        for index in range(layout.denoisers, replicas):
+            flags = *model.argv(), *denoiser, f"--replica={index}", "--preparer"
+            commands.append(command("preparer", "denoise_svc", *flags))
         if layout.thinker:
             thinker = dataclasses.replace(aside, model=layout.thinker, pipeline=None, revision=None, variant=None)
             commands.append(command("thinker", "denoise_svc", *self._pinned(thinker).argv()))
@@ -226,7 +233,7 @@ def _naming_adapter(name: str) -> Iterator[None]:
 def _waves(commands: list[Command], on_cards: bool) -> list[list[int]]:
     """Which stages start together. A denoiser sizes its budgets by its card's free memory, so it follows the others."""
     on_card = [index for index, command in enumerate(commands) if on_cards and "--device=cpu" not in command.flags]
-    later = [index for index in on_card if commands[index].role == "denoiser"]
+    later = [index for index in on_card if commands[index].role in _FULL_MODELS]
     if len(later) in (0, len(on_card)):
         return [list(range(len(commands)))]
     return [[index for index in range(len(commands)) if index not in later], later]

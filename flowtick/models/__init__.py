@@ -34,6 +34,7 @@ def for_pipeline(name: str) -> type[FlowModel] | None:
     """The family that a result names. A user's own is found once it is imported: a result's word imports nothing."""
     for class_name in FAMILIES:
         for_checkpoint(class_name)
+    importlib.import_module(f"{__name__}.sensenova_u1")  # which has no model_index.json
     named = [family for family in _descendants(FlowModel) if family.pipeline == name]
     return named[-1] if named else None
 

@@ -139,6 +139,14 @@ class FlowModel(ABC):
         """One sample's initial latents, of that shape, read from the generator as the stock pipeline reads it."""
         return torch.randn(shape, generator=generator)
 
+    def noise_scale(self, height: int, width: int) -> float:
+        """The deviation of the noise that the flow starts from. A window's noise is scaled with it."""
+        return 1.0
+
+    def own_sigmas(self, request: pb.Request) -> Tensor | None:
+        """The whole schedule, shifted and with its final 0, for a family that has no scheduler of diffusers'."""
+        return None
+
     def plain_sigmas(self, steps: int) -> Sequence[float] | None:
         """The schedule before its shift. None leaves it to the scheduler."""
         return np.linspace(1, 1 / steps, steps).tolist()

@@ -200,7 +200,7 @@ class _Guard(grpc.aio.ServerInterceptor):
             return grpc.stream_stream_rpc_method_handler(
                 _reporting(handler.unary_stream), response_serializer=handler.response_serializer
             )
-        kind = "unary_unary" if handler.unary_unary else "stream_unary"
+        kind = next(kind for kind in ("unary_unary", "stream_unary", "stream_stream") if getattr(handler, kind))
         return handler._replace(**{kind: _reporting(getattr(handler, kind))})
 
     def _refusal(self, details: Any) -> Callable[..., Awaitable[None]] | None:

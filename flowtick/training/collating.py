@@ -91,7 +91,7 @@ def _moves(rollout: Result, index: int) -> Batch:
     nodes = own if rollout.nodes is None else to_torch(rollout.nodes)
     sample, at = (nodes == own).nonzero(as_tuple=True)
     sigmas = rollout.sigmas.tolist()
-    noise = (asked["sde_type"], asked["noise_level"], asked["include_logprob_normalizer"])
+    noise = (asked["sde_type"], asked["noise_level"], asked["include_logprob_normalizer"], rollout.noise_scale)
     setting = _setting(rollout)
     settings = [dataclasses.replace(setting, transition=sde.Transition.noisy(sigmas, step, *noise)) for step in steps]
     return Batch(
@@ -142,7 +142,13 @@ def _shared(result: Result, index: int, rows: int) -> dict[str, Any]:
 
 def _setting(result: Result) -> Setting:
     """With a step that goes nowhere."""
-    sampled = (*parameters.OUTPUTS, *parameters.TRAJECTORY, "prompt_embeds_mask", f"{NEGATIVE}prompt_embeds_mask")
+    sampled = (
+        *parameters.OUTPUTS,
+        *parameters.TRAJECTORY,
+        *parameters.TOKENS,
+        "prompt_embeds_mask",
+        f"{NEGATIVE}prompt_embeds_mask",
+    )
     named = {name: to_torch(array[0]) for name, array in result.tensors.items() if name not in sampled}
     return Setting(
         transition=sde.Transition(1.0, 0.0),

@@ -17,6 +17,7 @@ from flowtick.v1.stages_pb2 import (
     Conditioning,
     Description,
     Job,
+    ResumePart,
     SharedPart,
     StageState,
     SyncResponse,
@@ -24,4 +25,4 @@ from flowtick.v1.stages_pb2 import (
     WeightsKey,
 )
 from flowtick.v1.status_pb2 import AdapterStatus, Capabilities, Frames, Guidance, InputImages, StageStatus, Status
-from flowtick.v1.tensor_pb2 import Tensor, TensorChunk, TensorSpec
+from flowtick.v1.tensor_pb2 import KVBranch, KVCache, KVMetadata, Tensor, TensorChunk, TensorSpec

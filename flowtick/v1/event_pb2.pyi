@@ -186,6 +186,11 @@ class Result(google.protobuf.message.Message):
     PIPELINE_FIELD_NUMBER: builtins.int
     LEFT_OUT_FIELD_NUMBER: builtins.int
     ADAPTER_VERSIONS_FIELD_NUMBER: builtins.int
+    KV_METADATA_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    TOKEN_LOG_PROBS_FIELD_NUMBER: builtins.int
+    TEXT_PROMPT_IDS_FIELD_NUMBER: builtins.int
+    NOISE_SCALE_FIELD_NUMBER: builtins.int
     text: builtins.str
     finish_reason: builtins.str
     """Why the text ended: "stop" (an end token), "think_end" (</think>) or "length" (max_tokens).
@@ -200,6 +205,8 @@ class Result(google.protobuf.message.Message):
     """What LoadAdapter returned for the request's adapter. Unset without one."""
     pipeline: builtins.str
     """The pipeline that made it, as Capabilities names it."""
+    noise_scale: builtins.float
+    """The deviation of the initial noise, by which a window's noise is scaled too. Unset, it is 1."""
     @property
     def parameters(self) -> flowtick.v1.request_pb2.Request:
         """The request as it ran, with defaults filled in, and without its prompts, tensors and images."""
@@ -228,6 +235,22 @@ class Result(google.protobuf.message.Message):
     def adapter_versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """What LoadAdapter returned for each of the request's `adapters`."""
 
+    @property
+    def kv_metadata(self) -> flowtick.v1.tensor_pb2.KVMetadata:
+        """With return_kv: what goes with the past_key_values tensor."""
+
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With text_logprobs: the tokens that were chosen, an end token included."""
+
+    @property
+    def token_log_probs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Each one's log-prob in the distribution that it was drawn from; for greedy text, at temperature 1."""
+
+    @property
+    def text_prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The tokens before them, if the writer is a language model."""
+
     def __init__(
         self,
         *,
@@ -246,9 +269,14 @@ class Result(google.protobuf.message.Message):
         pipeline: builtins.str = ...,
         left_out: collections.abc.Iterable[builtins.str] | None = ...,
         adapter_versions: collections.abc.Iterable[builtins.int] | None = ...,
+        kv_metadata: flowtick.v1.tensor_pb2.KVMetadata | None = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        token_log_probs: collections.abc.Iterable[builtins.float] | None = ...,
+        text_prompt_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        noise_scale: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "parameters", b"parameters", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "adapter_versions", b"adapter_versions", "finish_reason", b"finish_reason", "left_out", b"left_out", "parameters", b"parameters", "peak_memory_mb", b"peak_memory_mb", "pipeline", b"pipeline", "request_id", b"request_id", "sde_steps", b"sde_steps", "seeds", b"seeds", "sigmas", b"sigmas", "stage_durations", b"stage_durations", "text", b"text", "warnings", b"warnings", "weights_version", b"weights_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "kv_metadata", b"kv_metadata", "parameters", b"parameters", "text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "adapter_versions", b"adapter_versions", "finish_reason", b"finish_reason", "kv_metadata", b"kv_metadata", "left_out", b"left_out", "noise_scale", b"noise_scale", "parameters", b"parameters", "peak_memory_mb", b"peak_memory_mb", "pipeline", b"pipeline", "request_id", b"request_id", "sde_steps", b"sde_steps", "seeds", b"seeds", "sigmas", b"sigmas", "stage_durations", b"stage_durations", "text", b"text", "text_prompt_ids", b"text_prompt_ids", "token_ids", b"token_ids", "token_log_probs", b"token_log_probs", "warnings", b"warnings", "weights_version", b"weights_version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_version", b"_adapter_version"]) -> typing.Literal["adapter_version"] | None: ...
     @typing.overload

@@ -90,6 +90,10 @@ class GenerateKeywords(TypedDict, total=False):
     """Return the state before the first step and after each. (bool)"""
     return_trajectory_decoded: Any
     """Return those states as pixels. (bool)"""
+    return_kv: Any
+    """Stop after the prepare phase, and return its text and its KV cache. (bool)"""
+    past_key_values: Any
+    """Such a cache, to draw from in place of a prompt: a result's past_key_values tensor and its kv_metadata. (KVCache)"""
     think: Any
     """Have the model, or the stack's thinker, write before drawing. (bool)"""
     modalities: Any
@@ -98,6 +102,8 @@ class GenerateKeywords(TypedDict, total=False):
     """The most tokens to write. (int32)"""
     temperature: Any
     """Sampling temperature; unset or 0 is greedy. (double)"""
+    text_logprobs: Any
+    """Return the tokens that were written, and their log-probs. (bool)"""
     image: Any
     """Input images, each a PNG, JPEG or WebP file. (repeated bytes)"""
     img_cfg_scale: Any

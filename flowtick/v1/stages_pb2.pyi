@@ -5,6 +5,7 @@ isort:skip_file
 
 import builtins
 import collections.abc
+import flowtick.v1.event_pb2
 import flowtick.v1.gateway_pb2
 import flowtick.v1.request_pb2
 import flowtick.v1.status_pb2
@@ -76,6 +77,38 @@ class Job(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["conditioning", b"conditioning", "method", b"method", "request", b"request", "request_id", b"request_id", "weights", b"weights", "weights_version", b"weights_version"]) -> None: ...
 
 global___Job = Job
+
+@typing.final
+class ResumePart(google.protobuf.message.Message):
+    """First the job, then the cache's chunks, and last its metadata. After a restart, the chunks begin again."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    CHUNK_FIELD_NUMBER: builtins.int
+    RESTART_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
+    @property
+    def job(self) -> global___Job: ...
+    @property
+    def chunk(self) -> flowtick.v1.tensor_pb2.TensorChunk: ...
+    @property
+    def restart(self) -> flowtick.v1.event_pb2.Restart: ...
+    @property
+    def metadata(self) -> flowtick.v1.tensor_pb2.KVMetadata: ...
+    def __init__(
+        self,
+        *,
+        job: global___Job | None = ...,
+        chunk: flowtick.v1.tensor_pb2.TensorChunk | None = ...,
+        restart: flowtick.v1.event_pb2.Restart | None = ...,
+        metadata: flowtick.v1.tensor_pb2.KVMetadata | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "job", b"job", "kind", b"kind", "metadata", b"metadata", "restart", b"restart"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "job", b"job", "kind", b"kind", "metadata", b"metadata", "restart", b"restart"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["job", "chunk", "restart", "metadata"] | None: ...
+
+global___ResumePart = ResumePart
 
 @typing.final
 class WeightsKey(google.protobuf.message.Message):

@@ -212,6 +212,11 @@ class DenoiserStub(object):
                 request_serializer=flowtick_dot_v1_dot_stages__pb2.Job.SerializeToString,
                 response_deserializer=flowtick_dot_v1_dot_event__pb2.Event.FromString,
                 _registered_method=True)
+        self.Resume = channel.stream_stream(
+                '/flowtick.v1.Denoiser/Resume',
+                request_serializer=flowtick_dot_v1_dot_stages__pb2.ResumePart.SerializeToString,
+                response_deserializer=flowtick_dot_v1_dot_event__pb2.Event.FromString,
+                _registered_method=True)
         self.Check = channel.unary_unary(
                 '/flowtick.v1.Denoiser/Check',
                 request_serializer=flowtick_dot_v1_dot_stages__pb2.Job.SerializeToString,
@@ -244,6 +249,13 @@ class DenoiserServicer(object):
 
     def Run(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request_iterator, context):
+        """Run, from a KV cache that is still being made elsewhere. The job's weights are kept for it meanwhile.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -288,6 +300,11 @@ def add_DenoiserServicer_to_server(servicer, server):
             'Run': grpc.unary_stream_rpc_method_handler(
                     servicer.Run,
                     request_deserializer=flowtick_dot_v1_dot_stages__pb2.Job.FromString,
+                    response_serializer=flowtick_dot_v1_dot_event__pb2.Event.SerializeToString,
+            ),
+            'Resume': grpc.stream_stream_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=flowtick_dot_v1_dot_stages__pb2.ResumePart.FromString,
                     response_serializer=flowtick_dot_v1_dot_event__pb2.Event.SerializeToString,
             ),
             'Check': grpc.unary_unary_rpc_method_handler(
@@ -342,6 +359,33 @@ class Denoiser(object):
             target,
             '/flowtick.v1.Denoiser/Run',
             flowtick_dot_v1_dot_stages__pb2.Job.SerializeToString,
+            flowtick_dot_v1_dot_event__pb2.Event.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/flowtick.v1.Denoiser/Resume',
+            flowtick_dot_v1_dot_stages__pb2.ResumePart.SerializeToString,
             flowtick_dot_v1_dot_event__pb2.Event.FromString,
             options,
             channel_credentials,

@@ -99,6 +99,12 @@ class DenoiserStub:
         flowtick.v1.event_pb2.Event,
     ]
 
+    Resume: grpc.StreamStreamMultiCallable[
+        flowtick.v1.stages_pb2.ResumePart,
+        flowtick.v1.event_pb2.Event,
+    ]
+    """Run, from a KV cache that is still being made elsewhere. The job's weights are kept for it meanwhile."""
+
     Check: grpc.UnaryUnaryMultiCallable[
         flowtick.v1.stages_pb2.Job,
         google.protobuf.empty_pb2.Empty,
@@ -133,6 +139,12 @@ class DenoiserAsyncStub:
         flowtick.v1.stages_pb2.Job,
         flowtick.v1.event_pb2.Event,
     ]
+
+    Resume: grpc.aio.StreamStreamMultiCallable[
+        flowtick.v1.stages_pb2.ResumePart,
+        flowtick.v1.event_pb2.Event,
+    ]
+    """Run, from a KV cache that is still being made elsewhere. The job's weights are kept for it meanwhile."""
 
     Check: grpc.aio.UnaryUnaryMultiCallable[
         flowtick.v1.stages_pb2.Job,
@@ -170,6 +182,14 @@ class DenoiserServicer(metaclass=abc.ABCMeta):
         request: flowtick.v1.stages_pb2.Job,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[flowtick.v1.event_pb2.Event], collections.abc.AsyncIterator[flowtick.v1.event_pb2.Event]]: ...
+
+    @abc.abstractmethod
+    def Resume(
+        self,
+        request_iterator: _MaybeAsyncIterator[flowtick.v1.stages_pb2.ResumePart],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[flowtick.v1.event_pb2.Event], collections.abc.AsyncIterator[flowtick.v1.event_pb2.Event]]:
+        """Run, from a KV cache that is still being made elsewhere. The job's weights are kept for it meanwhile."""
 
     @abc.abstractmethod
     def Check(

@@ -347,7 +347,7 @@ class StageStatus(google.protobuf.message.Message):
     COUNTERS_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
     role: builtins.str
-    """"encoder", "denoiser" or "thinker"."""
+    """"encoder", "denoiser", "preparer" or "thinker"."""
     address: builtins.str
     healthy: builtins.bool
     """Warm, ticking and not draining."""

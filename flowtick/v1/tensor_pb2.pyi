@@ -87,3 +87,80 @@ class TensorChunk(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data", "offset", b"offset", "spec", b"spec"]) -> None: ...
 
 global___TensorChunk = TensorChunk
+
+@typing.final
+class KVCache(google.protobuf.message.Message):
+    """What a model keeps of a prompt and of its own text, after the prepare phase."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENSOR_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
+    @property
+    def tensor(self) -> global___Tensor:
+        """[layers, 2, heads, tokens, head size]: keys and then values, with the branches' tokens one after another."""
+
+    @property
+    def metadata(self) -> global___KVMetadata: ...
+    def __init__(
+        self,
+        *,
+        tensor: global___Tensor | None = ...,
+        metadata: global___KVMetadata | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["metadata", b"metadata", "tensor", b"tensor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "tensor", b"tensor"]) -> None: ...
+
+global___KVCache = KVCache
+
+@typing.final
+class KVMetadata(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    BRANCHES_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
+    fingerprint: builtins.str
+    """The checkpoint's, as in Capabilities."""
+    weights: builtins.str
+    """A digest of the weight updates and the adapters that it was made under. Empty without any."""
+    images: builtins.int
+    """How many input images the prompt had."""
+    @property
+    def branches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KVBranch]: ...
+    def __init__(
+        self,
+        *,
+        fingerprint: builtins.str = ...,
+        weights: builtins.str = ...,
+        branches: collections.abc.Iterable[global___KVBranch] | None = ...,
+        images: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["branches", b"branches", "fingerprint", b"fingerprint", "images", b"images", "weights", b"weights"]) -> None: ...
+
+global___KVMetadata = KVMetadata
+
+@typing.final
+class KVBranch(google.protobuf.message.Message):
+    """One prompt of a guided step."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    tokens: builtins.int
+    position: builtins.int
+    """The position of the token that would come next."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        tokens: builtins.int = ...,
+        position: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "position", b"position", "tokens", b"tokens"]) -> None: ...
+
+global___KVBranch = KVBranch

@@ -6,7 +6,7 @@ from flowtick import v1 as pb
 from flowtick.errors import invalid
 from flowtick.options import Limits
 from flowtick.parameters import EMBEDDINGS, WRITING, Role, given, with_role, without
-from gateway.admission import fields, guidance, images, prompts, sampling
+from gateway.admission import caches, fields, guidance, images, prompts, sampling
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,9 @@ def admit(
 ) -> Admitted:
     """Check a request against the stages that it will meet, and fill in its defaults."""
     fields.check_known(request)
-    # The thinker sees no images: a pipeline that does writes about them itself.
-    if thinker is None or method == "encode" or (request.image and "think" in pipeline.parameters):
+    # The thinker sees no images or caches: a pipeline that does writes about them itself.
+    own = (request.image and "think" in pipeline.parameters) or request.HasField("past_key_values")
+    if thinker is None or method == "encode" or own:
         return _admit(method, request, pipeline, limits)
     if method == "generate" and request.modalities == ["text"]:
         answer = _admit(method, request, thinker, limits)
@@ -49,6 +50,8 @@ def _admit(method: str, asked: pb.Request, capabilities: pb.Capabilities, limits
         asked = without(asked, *idle)
     fields.check_supported(method, asked, capabilities)
     fields.check_ranges(asked, capabilities, limits)
+    asked, of_cache = caches.check(asked, capabilities)
+    warnings += of_cache
     job = pb.Job(method=method, request=without(asked, *EMBEDDINGS))
     request = job.request
     sampling.infer_counts(request, limits)

@@ -25,7 +25,7 @@ from flowtick.parameters import (
 )
 
 # False asks for nothing, so any pipeline can honour it.
-_SWITCHES = ("think", "return_trajectory_latents", "return_trajectory_decoded")
+_SWITCHES = ("think", "text_logprobs", "return_kv", "return_trajectory_latents", "return_trajectory_decoded")
 _REMEDIES = {"think": "start the stack with --thinker", "modalities": "text needs a stack with --thinker"}
 _KEYWORDS = {plural: keyword for keyword, plural in PLURALS.items()}
 # Far above any use, and far below where fp32 overflows.

@@ -57,7 +57,7 @@ def test_deterministic_bf16_is_independent_of_the_batch_and_near_fp32(driver):
     half = Driver(MODEL, torch.bfloat16, deterministic=True)
     requests = [PLAIN | {"num_outputs_per_prompt": 2}, TEXT]
     rows = []
-    half.half.drawer.blocks[0].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    half.half.network.drawer.blocks[0].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     batched = half.together(requests)
     assert set(rows) == {6}
     for keywords, state in zip(requests, batched, strict=True):
@@ -83,9 +83,9 @@ def test_an_output_of_a_group_is_the_image_of_its_seed(driver):
 )
 def test_a_thought_is_cached_without_its_turn_end_and_then_drawn(driver, keywords, reason):
     state = driver.run(**keywords)
-    written = len(state.writer.tokens) + len(driver.half.tokenizer.encode("\n\n<img>"))
+    written = len(state.context.writer.tokens) + len(driver.half.network.tokenizer.encode("\n\n<img>"))
     assert state.finish_reason == reason
-    assert state.prefixes[0].length == len(state.job.conditioning["embeds"]) + written
+    assert state.context.full.length == len(state.job.conditioning["prompt_embeds"][0]) + written
     assert state.tensors["pixels"].shape == (1, 64, 96, 3)
 
 
@@ -93,7 +93,7 @@ def test_text_runs_past_the_end_of_a_thought_and_stops_at_the_end_of_the_turn(dr
     script = iter([50, driver.half.think_end, 51, driver.half.turn_end])
     monkeypatch.setattr(driver.half, "_logits", lambda rows: [torch.eye(400)[next(script)] for _ in rows])
     state = driver.run(**TEXT)
-    assert (state.writer.tokens, state.finish_reason) == ([50, driver.half.think_end, 51], "stop")
+    assert (state.context.writer.tokens, state.finish_reason) == ([50, driver.half.think_end, 51], "stop")
 
 
 def test_text_of_zero_tokens_finishes_in_its_first_step(driver, monkeypatch):
@@ -106,7 +106,7 @@ def test_text_of_zero_tokens_finishes_in_its_first_step(driver, monkeypatch):
 
 def test_prepare_steps_remaining_counts_down_to_the_cap(driver):
     state = driver.start(**TEXT | {"prompt": "a red sign, " * 150, "max_tokens": 4})
-    parts = -(-len(state.job.conditioning["embeds"]) // PART_TOKENS)
+    parts = -(-len(state.job.conditioning["prompt_embeds"][0]) // PART_TOKENS)
     counts = [driver.half.prepare_steps_remaining(state)]
     while driver.tick([state]):
         counts.append(driver.half.prepare_steps_remaining(state))
@@ -131,7 +131,10 @@ def test_a_step_that_raises_can_run_again_with_the_same_result(driver):
         if (countdown := countdown - 1) == 0:
             raise MemoryError
 
-    hooks = [module.register_forward_hook(fail) for module in (driver.half.reader.norm, driver.half.pixel_head)]
+    hooks = [
+        module.register_forward_hook(fail)
+        for module in (driver.half.network.reader.norm, driver.half.network.pixel_head)
+    ]
     try:
         while state.step < state.steps:
             for attempt in range(1, 20):  # fail at each call of the tick in turn, until none is left
@@ -167,8 +170,10 @@ def test_a_preview_estimates_the_finished_image(driver):
 @pytest.mark.parametrize("keywords", [THINK, TEXT, CASES["edit_three_branches"].keywords])
 def test_memory_covers_the_kv_caches(driver, keywords):
     state = driver.run(**keywords | {"height": 32, "width": 32})
-    held = sum(x.nbytes for prefix in state.prefixes for layer in prefix.cache.layers.values() for x in layer)
-    assert held <= driver.half.memory(state.job) < 2 * held
+    held = sum(
+        x.nbytes for prefix in state.context.prefixes.values() for layer in prefix.cache.layers.values() for x in layer
+    )
+    assert held <= driver.half.memory(state.job) < 3 * held
 
 
 def test_drawing_reads_nothing_back_from_the_device():

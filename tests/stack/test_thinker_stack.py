@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import flowtick
+from flowtick import training
 from tests.support.checks import refused
 
 THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,3 +63,18 @@ def test_token_ids_give_the_answer_of_their_text(client):
     ids = transformers.AutoTokenizer.from_pretrained(THINKER).apply_chat_template(chat, add_generation_prompt=True)
     by_ids = client.generate(prompt_ids=ids["input_ids"], modalities=["text"], max_tokens=3)
     assert by_ids.text == client.generate("Hi!", modalities=["text"], max_tokens=3).text != ""
+
+
+@pytest.mark.parametrize("temperature", [None, 0.7])
+def test_a_rollout_returns_the_rewrites_tokens_with_transformers_log_probs(client, temperature):
+    keywords = {"think": True, "temperature": temperature, "seed": 0, "num_inference_steps": 2}
+    result = client.rollout("a red circle", **keywords, text_logprobs=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(THINKER)
+    assert tokenizer.decode(result.token_ids) == result.text + tokenizer.eos_token
+    stock = transformers.AutoModelForCausalLM.from_pretrained(THINKER, dtype=torch.float32)
+    with torch.no_grad():
+        logits = stock(torch.tensor([[*result.text_prompt_ids, *result.token_ids[:-1]]])).logits[0]
+    log_probs = (logits[-len(result.token_ids) :] / (temperature or 1)).log_softmax(-1)
+    expected = log_probs[range(len(log_probs)), result.token_ids.tolist()]
+    np.testing.assert_allclose(result.token_log_probs, expected, atol=1e-4, rtol=0)
+    assert len(training.collate(result)) == 1

@@ -43,10 +43,12 @@ class Driver:
         """Whether there was anything to do."""
         if preparing := [state for state in states if not state.error and self.half.prepare_steps_remaining(state)]:
             self.half.prepare_step(preparing)
-        if batch := [(state, min(state.samples, most_samples)) for state in states if state.samples]:
+        ready = [state for state in states if state.samples and not self.half.prepare_steps_remaining(state)]
+        if batch := [(state, min(state.samples, most_samples)) for state in ready]:
             self.half.denoise_step(batch)
         return bool(preparing or batch)
 
+    @torch.no_grad()
     def finish(self, states, most_samples=1000):
         """The states, each with its `tensors`."""
         while self.tick(states, most_samples):

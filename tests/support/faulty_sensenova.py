@@ -28,16 +28,16 @@ class Pipeline(sensenova_u1.Pipeline):
         census = [str(sum(type(thing) is KVCache for thing in gc.get_objects()))] if seed == CENSUS else []
         state = super().start(job)
         state.warnings += census
-        if seed in (ENDLESS, FAILS["think"]):
-            state.writer.endings = {}
+        if seed in (ENDLESS, FAILS["think"]) and state.context.writer:
+            state.context.writer.endings = {}
         if seed == FAILS["nan"]:
-            state.canvas.states[0][0].fill_(torch.nan)
+            state.latents(state.pending[0]).fill_(torch.nan)
         _fail("start", [state])
         return state
 
     def prepare_step(self, states):
         _fail("prefill", states)
-        _fail("think", [state for state in states if state.writer and len(state.writer.tokens) == 3])
+        _fail("think", [state for state in states if (writer := state.context.writer) and len(writer.tokens) == 3])
         super().prepare_step(states)
 
     def denoise_step(self, batch):

@@ -105,6 +105,7 @@ class Local:
             sigmas=np.array(started.state.sigmas if started.state else (), np.float32),
             sde_steps=list(started.state.sde_steps if started.state else ()),
             warnings=started.warnings,
+            noise_scale=started.state.noise_scale if started.state else 1.0,
             pipeline=self.capabilities.pipeline,
             left_out=left_out,
         )

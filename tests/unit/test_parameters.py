@@ -22,7 +22,7 @@ def test_the_typed_keywords_are_the_fields_of_each_method():
 
 def test_tensors_and_files_are_bulky():
     files = {name for name, field in FIELDS.items() if field.type == descriptor_pb2.FieldDescriptorProto.TYPE_BYTES}
-    assert set(BULKY) == {*TENSORS, *files}
+    assert set(BULKY) == {*TENSORS, *files, "past_key_values"}
 
 
 def test_fields_newer_than_the_first_release_are_marked_late():

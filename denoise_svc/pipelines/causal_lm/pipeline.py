@@ -56,6 +56,7 @@ class Pipeline(DenoiserHalf[TextState]):
                 "think",
                 "max_tokens",
                 "temperature",
+                "text_logprobs",
             ],
             defaults=pb.Request(max_tokens=256, modalities=["text"]),
             supports_pre_tokenized_prompt_ids=True,
@@ -90,9 +91,12 @@ class Pipeline(DenoiserHalf[TextState]):
             temperature=request.temperature,
             generator=torch.Generator().manual_seed(request.seeds[0]),
             endings=endings,
+            logprobs=request.text_logprobs,
         )
         state = TextState(job=job, ids=ids, cached=cached, cache=cache, writer=writer)
         writer.begin(state)
+        if request.text_logprobs:
+            state.text_prompt_ids = list(ids)
         return state
 
     def prepare_steps_remaining(self, state: TextState) -> int:
@@ -104,12 +108,12 @@ class Pipeline(DenoiserHalf[TextState]):
         ends = {state: min(len(state.ids), state.cached + self.engine.part_tokens) for state in states}
         logits = self.engine.logits([(state.cache, state.ids, state.cached, end) for state, end in ends.items()])
         ready = {s: self._penalised(s, row) for s, row in zip(states, logits, strict=True) if ends[s] == len(s.ids)}
-        tokens = choose_tokens([state.writer for state in ready], list(ready.values()))
+        choices = choose_tokens([state.writer for state in ready], list(ready.values()))
         for state, end in ends.items():
             state.cached = end
-        for state, token in zip(ready, tokens, strict=True):
-            state.ids.append(token)
-            state.writer.write(token, state)
+        for state, choice in zip(ready, choices, strict=True):
+            state.ids.append(choice.token)
+            state.writer.write(choice, state)
 
     def _penalised(self, state: TextState, logits: torch.Tensor) -> torch.Tensor:
         if not self.penalties:

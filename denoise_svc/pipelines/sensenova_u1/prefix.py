@@ -11,15 +11,29 @@ from flowtick.device import Placement
 
 
 class Prefix:
-    def __init__(self, embeds: torch.Tensor, positions: torch.Tensor, room: int, placement: Placement) -> None:
-        """A prompt from the encoder, with room for so many more tokens."""
-        self.placement = placement
-        self.cache = KVCache(len(embeds) + room)
+    def __init__(self, cache: KVCache, length: int, time: int) -> None:
+        self.cache = cache
         # The prompt and the text queued after it end at this row of the cache, and before this time.
-        self.length, self.time = len(embeds), int(positions[-1, 0]) + 1
-        embeds, positions, spans = placement.upload(embeds), placement.upload(positions), self._spans(positions[:, 0])
+        self.length = length
+        self.time = time
+        self.waiting: deque[Part] = deque()
+
+    @classmethod
+    def of_prompt(cls, embeds: torch.Tensor, positions: torch.Tensor, room: int, placement: Placement) -> "Prefix":
+        """A prompt from the encoder, with room for so many more tokens."""
+        prefix = cls(KVCache(len(embeds) + room), len(embeds), int(positions[-1, 0]) + 1)
+        spans = prefix._spans(positions[:, 0])
         lengths = [span.length for span in spans]
-        self.waiting = deque(map(Part, spans, embeds.to(placement.dtype).split(lengths), positions.split(lengths)))
+        embeds = placement.upload(embeds).to(placement.dtype)
+        prefix.waiting.extend(map(Part, spans, embeds.split(lengths), placement.upload(positions).split(lengths)))
+        return prefix
+
+    @classmethod
+    def of_cache(cls, tensor: torch.Tensor, time: int) -> "Prefix":
+        """One that is all in: [layers, 2, heads, tokens, head size]."""
+        cache = KVCache(tensor.shape[3])
+        cache.layers = {layer: (keys[None], values[None]) for layer, (keys, values) in enumerate(tensor)}
+        return cls(cache, cache.capacity, time)
 
     def _spans(self, times: torch.Tensor) -> list[Span]:
         """Text in parts, and each image whole, since its tokens all see one another."""
@@ -38,7 +52,17 @@ class Prefix:
         times = torch.arange(self.time, self.time + len(embeds), device=embeds.device)
         return Part(Span(self.cache, self.length, len(embeds)), embeds, F.pad(times[:, None], (0, 2)))
 
+    def advance(self) -> None:
+        """The first waiting part, if there was one, is in the cache."""
+        if self.waiting:
+            self.waiting.popleft()
+
+    def queue(self, part: Part) -> None:
+        self.extend(part)
+        self.waiting.append(part)
+
     def extend(self, part: Part) -> None:
+        """Count text that is in the cache already."""
         self.length += part.span.length
         self.time += part.span.length
 

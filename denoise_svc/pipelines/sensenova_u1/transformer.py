@@ -1,5 +1,6 @@
 """A Qwen3 decoder with two sets of weights: one reads and writes text, the other draws. They meet in the KV cache."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -7,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from denoise_svc.layers.kv_cache import Span, activate, attend, passes
-from denoise_svc.layers.linear import Linear
-from flowtick.sensenova import Source, frequencies
+from denoise_svc.pipelines.sensenova_u1.weights import Weights
+from flowtick.sensenova import frequencies
 
 # A bound on working memory: the tick's budget does not count prefills.
 _PASS_TOKENS = 8192
@@ -23,18 +24,10 @@ class Part:
     positions: torch.Tensor  # [tokens, 3]: time, row, column
 
 
-def linear(source: Source, *modules: str) -> Linear:
-    """The modules as one layer, with their outputs side by side."""
-    weight = torch.cat([source.tensor(f"{module}.weight") for module in modules])
-    if f"{modules[0]}.bias" not in source.shapes:
-        return Linear(weight)
-    return Linear(weight, torch.cat([source.tensor(f"{module}.bias") for module in modules]))
-
-
 class Norm(torch.nn.Module):
-    def __init__(self, source: Source, module: str) -> None:
+    def __init__(self, weights: Weights, module: str) -> None:
         super().__init__()
-        self.weight, self.eps = source.weight(module), source.language.get("rms_norm_eps", 1e-6)
+        self.weight, self.eps = weights.weight(module), weights.language.get("rms_norm_eps", 1e-6)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
@@ -60,23 +53,23 @@ class Rotation:
 
 
 class Block(torch.nn.Module):
-    def __init__(self, source: Source, index: int, suffix: str) -> None:
+    def __init__(self, weights: Weights, index: int, suffix: str) -> None:
         super().__init__()
         layer = f"language_model.model.layers.{index}"
         attention, mlp = f"{layer}.self_attn", f"{layer}.mlp{suffix}"
         self.index = index
-        self.attention_norm = Norm(source, f"{layer}.input_layernorm{suffix}")
-        self.qkv = linear(source, *(f"{attention}.{name}_proj{suffix}" for name in "qkv"))
+        self.attention_norm = Norm(weights, f"{layer}.input_layernorm{suffix}")
+        self.qkv = weights.linear(*(f"{attention}.{name}_proj{suffix}" for name in "qkv"))
         self.query_norms, self.key_norms = (
-            torch.nn.ModuleList(Norm(source, f"{attention}.{name}_norm{half}{suffix}") for half in ("", "_hw"))
+            torch.nn.ModuleList(Norm(weights, f"{attention}.{name}_norm{half}{suffix}") for half in ("", "_hw"))
             for name in "qk"
         )
-        self.out = linear(source, f"{attention}.o_proj{suffix}")
-        self.mlp_norm = Norm(source, f"{layer}.post_attention_layernorm{suffix}")
-        self.gate_up = linear(source, f"{mlp}.gate_proj", f"{mlp}.up_proj")
-        self.down = linear(source, f"{mlp}.down_proj")
-        self.head_dim = 2 * source.shapes[f"{attention}.q_norm{suffix}.weight"][0]
-        self.heads = [source.shapes[f"{attention}.{name}_proj{suffix}.weight"][0] // self.head_dim for name in "qkv"]
+        self.out = weights.linear(f"{attention}.o_proj{suffix}")
+        self.mlp_norm = Norm(weights, f"{layer}.post_attention_layernorm{suffix}")
+        self.gate_up = weights.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj")
+        self.down = weights.linear(f"{mlp}.down_proj")
+        self.head_dim = 2 * weights.shapes[f"{attention}.q_norm{suffix}.weight"][0]
+        self.heads = [weights.shapes[f"{attention}.{name}_proj{suffix}.weight"][0] // self.head_dim for name in "qkv"]
 
     def forward(self, x: torch.Tensor, spans: Sequence[Span], rotate: Rotation) -> torch.Tensor:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(1, (-1, self.head_dim)).split(self.heads, 1)
@@ -89,15 +82,17 @@ class Block(torch.nn.Module):
 class Decoder(torch.nn.Module):
     """The layers whose tensors' names carry `suffix`."""
 
-    def __init__(self, source: Source, suffix: str) -> None:
+    def __init__(self, weights: Weights, suffix: str) -> None:
         super().__init__()
-        config = source.language
-        blocks = [Block(source, index, suffix) for index in range(config["num_hidden_layers"])]
+        config = weights.language
+        blocks = [Block(weights, index, suffix) for index in range(config["num_hidden_layers"])]
         self.blocks = torch.nn.ModuleList(blocks)
-        self.norm = Norm(source, f"language_model.model.norm{suffix}")
-        self.rope = blocks[0].head_dim, source.time_theta, config.get("rope_theta_hw", 10000.0)
-        self.cached_per_token = sum(2 * block.heads[1] * block.head_dim for block in blocks)
-        self.pass_tokens = 0 if source.placement.deterministic else _PASS_TOKENS
+        self.norm = Norm(weights, f"language_model.model.norm{suffix}")
+        self.rope = blocks[0].head_dim, weights.time_theta, config.get("rope_theta_hw", 10000.0)
+        # Its layers, its heads of keys, and their size.
+        self.cache_shape = len(blocks), blocks[0].heads[1], blocks[0].head_dim
+        self.cached_per_token = 2 * math.prod(self.cache_shape)
+        self.pass_tokens = 0 if weights.placement.deterministic else _PASS_TOKENS
 
     def forward(self, parts: Sequence[Part]) -> list[torch.Tensor]:
         """Each part's last hidden states."""

@@ -4,9 +4,18 @@ from pathlib import Path
 
 from flowtick import v1 as pb
 from flowtick.errors import invalid
-from flowtick.sensenova import EMPTY, FULL, IMAGE_START, IMAGE_TOKEN, IMAGES_ONLY, THINK_END, TURN_END
+from flowtick.sensenova import (
+    EMPTY,
+    FULL,
+    IMAGE_START,
+    IMAGE_TOKEN,
+    IMAGES_ONLY,
+    PLACEHOLDER,
+    THINK_END,
+    TURN_END,
+    branches,
+)
 
-PLACEHOLDER = "<image>"
 # The SenseNova authors' text, as vllm-omni (Apache-2.0) carries it. The model expects it word for word.
 _SYSTEM = Path(__file__).with_name("system_prompt.txt").read_text(encoding="utf-8").removesuffix("\n")
 _THINK = "<think>\n"
@@ -21,13 +30,12 @@ def conversations(request: pb.Request) -> dict[str, str]:
     prompt = _place_images(request.prompt, images, drawing) if images else request.prompt
     if not drawing:
         return {FULL: _chat(prompt, "")}
-    texts = {FULL: _turn("system", _SYSTEM) + _chat(prompt, _THINK if request.think else _DRAW_AT_ONCE)}
-    scale, image_scale = request.true_cfg_scale, request.img_cfg_scale
-    if images and scale != image_scale:
-        texts[IMAGES_ONLY] = _chat(PLACEHOLDER * images, IMAGE_START)
-    if (image_scale != 1) if images else (scale > 1):
-        texts[EMPTY] = _chat("", IMAGE_START)
-    return texts
+    texts = {
+        FULL: _turn("system", _SYSTEM) + _chat(prompt, _THINK if request.think else _DRAW_AT_ONCE),
+        IMAGES_ONLY: _chat(PLACEHOLDER * images, IMAGE_START),
+        EMPTY: _chat("", IMAGE_START),
+    }
+    return {branch: texts[branch] for branch in branches(request, images)}
 
 
 def _place_images(prompt: str, images: int, drawing: bool) -> str:

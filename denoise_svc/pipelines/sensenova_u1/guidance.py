@@ -1,36 +1,26 @@
-"""The schedule and the guidance. The model's time t runs from 0, noise, to 1, the image: σ = 1 − t."""
+"""How the branches' pictures become one velocity, by the model's own time: from 0, noise, to 1, the image."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from google.protobuf.json_format import MessageToDict
 
 from flowtick import v1 as pb
 from flowtick.errors import invalid, quote
+from flowtick.models.sensenova_u1 import EXTRA_ARGS
 
-EXTRA_ARGS: dict[str, Any] = {"cfg_norm": "none", "cfg_interval": [0.0, 1.0], "timestep_shift": 3.0, "t_eps": 0.02}
 _NORMS = ("none", "global", "channel", "cfg_zero_star")
 
 
-def noise_scale(config: Mapping[str, Any], tokens: int) -> tuple[float, float]:
-    """The initial noise's deviation for an image of so many tokens, and its share of the largest."""
-    scale, mode = config.get("noise_scale", 1.0), config.get("noise_scale_mode")
-    if mode in ("resolution", "dynamic", "dynamic_sqrt"):
-        scale *= math.sqrt(tokens / config.get("noise_scale_base_image_seq_len", 256))
-    most = config.get("noise_scale_max_value", 10.0)
-    scale = min(math.sqrt(scale) if mode == "dynamic_sqrt" else scale, most)
-    return scale, scale / most
+class Guidance:
+    """One request's. Building it checks the request's `extra_args`."""
 
-
-class Sampler:
-    """One request's Euler steps. Building it checks the request's `extra_args`."""
-
-    def __init__(self, request: pb.Request) -> None:
+    def __init__(self, request: pb.Request, editing: bool, sigmas: Sequence[float]) -> None:
         extra = EXTRA_ARGS | MessageToDict(request.extra_args)
-        self.scale, self.image_scale, editing = request.true_cfg_scale, request.img_cfg_scale, bool(request.image)
-        self.norm, self.t_eps, shift = extra["cfg_norm"], extra["t_eps"], extra["timestep_shift"]
+        self.scale = request.true_cfg_scale
+        self.image_scale = request.img_cfg_scale
+        self.norm = extra["cfg_norm"]
+        self.t_eps = extra["t_eps"]
         interval = extra["cfg_interval"]
         if self.norm not in _NORMS:
             raise invalid("extra_args", f"cfg_norm must be one of {', '.join(_NORMS)}, not {quote(self.norm)}")
@@ -44,10 +34,7 @@ class Sampler:
         if self.image_scale != 1 and not editing:
             raise invalid("img_cfg_scale", "guides towards an input image; give image, or leave it unset")
 
-        sigmas = 1 - torch.linspace(0, 1, request.num_inference_steps + 1)
-        times = 1 - shift * sigmas / (1 + (shift - 1) * sigmas)
-        if not (shift > 0 and times.isfinite().all() and (times.diff() > 0).all()):
-            raise invalid("extra_args", f"timestep_shift {shift} gives no falling schedule; use one nearer the default")
+        times = 1 - torch.tensor(sigmas)
         self.times: list[float] = times.tolist()
         low, high = interval
         # As in vllm-omni, an edit's interval is open, and one that starts at 0 has no end.
@@ -55,7 +42,7 @@ class Sampler:
         self.guided: list[bool] = guided.tolist()
 
     def velocity(self, step: int, latents: torch.Tensor, predictions: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The guided velocity, from each branch's prediction of the clean latents, the full prompt's first."""
+        """d(latents)/dt, from each branch's prediction of the clean latents, the full prompt's first."""
         full, *others = ((x.float() - latents) / max(1 - self.times[step], self.t_eps) for x in predictions)
         if not others:
             return full
