@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from denoise_svc.text import Writer
+from denoise_svc.text import Choice, Writer
 from flowtick import v1 as pb
 from flowtick.pipeline import Job, State
 from tests.support.tiny_models import tokenizer
@@ -19,7 +19,7 @@ def writer(max_tokens, temperature=0.0):
 def texts(tokens):
     state, pen = State(job=Job(pb.Request())), writer(len(tokens))
     for token in tokens:
-        pen.write(token, state)
+        pen.write(Choice(token, 0.0), state)
         yield state.text
 
 
@@ -36,5 +36,5 @@ def test_the_pieces_add_up_to_the_whole_decoded_at_once(tokens):
 def test_tokens_are_sampled_in_proportion_to_their_tempered_probability(temperature, shares):
     pen, logits = writer(2000, temperature), torch.tensor([0.2, 0, 0.8]).log()
     while pen.remaining:
-        pen.tokens.append(int(pen.choose(logits)))
+        pen.tokens.append(int(pen.choose(logits)[0]))
     assert [pen.tokens.count(token) / 2000 for token in range(3)] == pytest.approx(shares, rel=0.1)
