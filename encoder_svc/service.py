@@ -6,6 +6,7 @@ import operator
 import os
 import pickle
 import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
 from flowtick.errors import Error, unavailable
+from flowtick.models.base import Caption
 from flowtick.options import EncoderOptions, ModelOptions
 from flowtick.pipeline import EncoderHalf, Job, find_half
 from flowtick.service.channels import ACCEPTED
@@ -92,7 +94,9 @@ class Encoder:
             await context.send_initial_metadata(ACCEPTED)
             job = Job(message.request, message.method)
             large = size > LARGE_BYTES and self._half_for_large is not self._half
-            half = self._half_for_large if large else self._half
+            half: Any = self._half_for_large if large else self._half
+            if job.request.image and (steps := await self._tokenising.run(large, half.caption, job)):
+                reply.text = job.request.prompt = await self._caption(steps, job.request, warnings, context)
             prompts = await self._tokenising.run(large, self._prompts, half, job, warnings)
             for prefix, (key, prompt) in prompts.items():
                 made = await self._cache.get(key, partial(self._in_turn, job.request.priority, self._half, prompt))
@@ -130,13 +134,29 @@ class Encoder:
         prompts = half.prompts(job, warnings).items()
         return {prefix: (hashlib.sha256(pickle.dumps((salt, prompt))).digest(), prompt) for prefix, prompt in prompts}
 
+    async def _caption(self, steps: Iterator[Caption], request: pb.Request, warnings: list[str], context: Any) -> str:
+        while True:
+            async with self._turns.take(request.priority):
+                step = await self._thread.call(self._watched, next, steps)
+            if request.progress:
+                progress = pb.Progress(phase="prepare", step=step.tokens, total=step.most_tokens)
+                await context.write(pb.Conditioning(progress=progress))
+            if step.text is not None:
+                if step.tokens == step.most_tokens:
+                    warnings.append(f"the caption was cut at {step.most_tokens} tokens")
+                return step.text
+
     async def _in_turn(self, priority: int, half: EncoderHalf[Any], prompt: Any) -> Tensors:
         async with self._turns.take(priority):
-            return await self._thread.call(self._encode, half, prompt)
+            return await self._thread.call(self._watched, _encode, half, prompt)
 
-    def _encode(self, half: EncoderHalf[Any], prompt: Any) -> Tensors:
+    def _watched(self, model_call: Callable[..., Any], *arguments: Any) -> Any:
         try:
             with self._thread.watched():
-                return {name: tensors.encode(tensors.as_array(tensor)) for name, tensor in half.encode(prompt).items()}
+                return model_call(*arguments)
         except Exception as cause:
             raise self._placement.explain(cause) from None
+
+
+def _encode(half: EncoderHalf[Any], prompt: Any) -> Tensors:
+    return {name: tensors.encode(tensors.as_array(tensor)) for name, tensor in half.encode(prompt).items()}

@@ -11,7 +11,7 @@ from flowtick.errors import invalid
 from flowtick.parameters import IMAGE_FORMATS
 
 
-def decode(file: bytes, name: str) -> Image.Image:
+def decode(file: bytes, name: str, field: str = "image") -> Image.Image:
     """Upright, in RGBA."""
     try:
         image = ImageOps.exif_transpose(Image.open(io.BytesIO(file), formats=IMAGE_FORMATS))
@@ -19,7 +19,7 @@ def decode(file: bytes, name: str) -> Image.Image:
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return image.convert("RGBA")
     except (OSError, SyntaxError, ValueError) as error:
-        raise invalid("image", f"{name} cannot be decoded ({error}); give a whole PNG, JPEG or WebP file") from None
+        raise invalid(field, f"{name} cannot be decoded ({error}); give a whole PNG, JPEG or WebP file") from None
 
 
 def opaque(image: Image.Image, name: str, warnings: list[str]) -> Image.Image:
@@ -28,6 +28,14 @@ def opaque(image: Image.Image, name: str, warnings: list[str]) -> Image.Image:
         warnings.append(f"{name} has transparent pixels, and was laid on white")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image.convert("RGB")
+
+
+def at_resolution(rule: pb.InputImages, request: pb.Request) -> pb.InputImages:
+    """The rule for a request, which may choose the area."""
+    chosen = pb.InputImages()
+    chosen.CopyFrom(rule)
+    chosen.pixels = request.resolution**2 or rule.pixels
+    return chosen
 
 
 def scaled_size(size: tuple[int, int], rule: pb.InputImages) -> tuple[int, int]:

@@ -14,6 +14,8 @@ T = TypeVar("T")
 METHODS = ("generate", "rollout", "encode")
 _SAMPLING = ("generate", "rollout")
 _ROLLOUT = ("rollout",)
+_PIXELS = (*_SAMPLING, "decode")
+_EVERY = (*METHODS, "decode")
 
 
 class Role(Enum):
@@ -71,13 +73,13 @@ TABLE = {
     "use_en_prompt": Field(Role.ENCODING, METHODS, late=True),
     "strength": Field(Role.DRAWING, late=True),
     "mask_image": Field(Role.DRAWING, bulky=True, late=True),
-    "num_frames": Field(Role.DRAWING, late=True),
-    "fps": Field(Role.DRAWING, late=True),
-    "layers": Field(Role.DRAWING, late=True),
+    "num_frames": Field(Role.DRAWING, _PIXELS, late=True),
+    "fps": Field(Role.DRAWING, _PIXELS, late=True),
+    "layers": Field(Role.DRAWING, _PIXELS, late=True),
     "guidance_scale_2": Field(Role.DRAWING, late=True),
     "boundary_ratio": Field(Role.DRAWING, late=True),
-    "height": Field(Role.DRAWING),
-    "width": Field(Role.DRAWING),
+    "height": Field(Role.DRAWING, _PIXELS),
+    "width": Field(Role.DRAWING, _PIXELS),
     "num_inference_steps": Field(Role.DRAWING),
     "sigmas": Field(Role.DRAWING),
     "flow_shift": Field(Role.DRAWING, late=True),
@@ -89,7 +91,7 @@ TABLE = {
     "num_outputs_per_prompt": Field(Role.GROUP),
     "seed": Field(Role.GROUP, universal=True),
     "seeds": Field(Role.GROUP, universal=True),
-    "output_type": Field(Role.GROUP, universal=True),
+    "output_type": Field(Role.GROUP, _PIXELS, universal=True),
     "modalities": Field(Role.GROUP, universal=True),
     "extra_args": Field(Role.GROUP),
     "noise_level": Field(Role.EXPLORING, _ROLLOUT),
@@ -103,7 +105,7 @@ TABLE = {
     "outputs": Field(Role.EXPLORING, _ROLLOUT),
     "tail_steps": Field(Role.EXPLORING, _ROLLOUT, late=True),
     "sde_branches": Field(Role.EXPLORING, _ROLLOUT, late=True),
-    "latents": Field(Role.HAND_OFF, bulky=True),
+    "latents": Field(Role.HAND_OFF, _PIXELS, bulky=True),
     "start_step": Field(Role.HAND_OFF),
     "stop_step": Field(Role.HAND_OFF),
     "return_trajectory_latents": Field(Role.HAND_OFF),
@@ -118,12 +120,12 @@ TABLE = {
     "lora_scale": Field(Role.WEIGHTS),
     "adapters": Field(Role.WEIGHTS, late=True),
     "lora_scales": Field(Role.WEIGHTS, late=True),
-    "timeout": Field(Role.DELIVERY, METHODS, universal=True),
-    "progress": Field(Role.DELIVERY, METHODS, universal=True),
+    "timeout": Field(Role.DELIVERY, _EVERY, universal=True),
+    "progress": Field(Role.DELIVERY, _EVERY, universal=True),
     "preview_every": Field(Role.DELIVERY),
     "cache_salt": Field(Role.DELIVERY, METHODS, universal=True),
-    "priority": Field(Role.DELIVERY, METHODS, universal=True, late=True),
-    "tag": Field(Role.DELIVERY, METHODS, universal=True, late=True),
+    "priority": Field(Role.DELIVERY, _EVERY, universal=True, late=True),
+    "tag": Field(Role.DELIVERY, _EVERY, universal=True, late=True),
 }
 
 
@@ -150,6 +152,8 @@ FRAME_COUNTS = ("num_frames", "layers")
 NEGATIVE = "negative_"
 # What the names of the input images' tensors start with. Both prompts share them.
 IMAGE = "image_"
+# And those of an image that is redrawn. They are the sampler's, and the transformer never sees them.
+SOURCE = "source_"
 # A rollout sends these only if `outputs` names them.
 _ON_REQUEST = ("pixels", "latents", "all_means", "all_stds", "all_velocities")
 # The sampler's tensors that `outputs` may name. It may name a prompt's too.
@@ -205,6 +209,11 @@ def lora_scales(request: pb.Request) -> list[float]:
 
 def adapter_ids(key: pb.WeightsKey) -> list[str]:
     return [key.adapter_id] if key.adapter_id else list(key.adapter_ids)
+
+
+def wants_caption(request: pb.Request) -> bool:
+    """Of an admitted request, for a model that writes its own prompt in place of a blank one."""
+    return request.HasField("prompt") and not request.prompt.strip()
 
 
 def has_negative(request: pb.Request) -> bool:
@@ -265,6 +274,16 @@ def timeout(request: pb.Request) -> float | None:
     return request.timeout if 0 < request.timeout < 1e9 else None
 
 
+def skipped_steps(request: pb.Request) -> int:
+    """The steps that `strength` leaves out, counted as diffusers counts them."""
+    steps = request.num_inference_steps
+    return int(steps - steps * request.strength) if request.HasField("strength") else 0
+
+
+def start_step(request: pb.Request) -> int:
+    return request.start_step or skipped_steps(request)
+
+
 def stop_step(request: pb.Request) -> int:
     return request.stop_step if request.HasField("stop_step") else request.num_inference_steps
 
@@ -273,7 +292,7 @@ def window(request: pb.Request, start: int = 0) -> list[int]:
     """A rollout's SDE steps, given the start that was drawn."""
     if request.HasField("sde_window_size"):
         return list(range(start, start + request.sde_window_size))
-    return list(request.sde_steps or range(request.num_inference_steps - 1))
+    return list(request.sde_steps or range(skipped_steps(request), request.num_inference_steps - 1))
 
 
 def has_gaps(steps: Sequence[int]) -> bool:
@@ -285,6 +304,11 @@ def draws(request: pb.Request) -> bool:
     return not (request.return_kv or "text" in request.modalities)
 
 
+def has_next_latents(request: pb.Request) -> bool:
+    """Whether a window's step may end in another state than the next one starts from."""
+    return has_gaps(request.sde_steps) or request.HasField("mask_image")
+
+
 def wanted(request: pb.Request, method: str) -> set[str]:
     """The tensors that the denoiser returns for an admitted request."""
     names = {"latents" if request.output_type == "latent" else "pixels"}
@@ -292,7 +316,7 @@ def wanted(request: pb.Request, method: str) -> set[str]:
         names |= {"all_latents", "all_timesteps"}
         if request.logprobs:
             names.add("all_log_probs")
-        if has_gaps(request.sde_steps):
+        if has_next_latents(request):
             names.add("all_next_latents")
         if request.outputs:
             names = names.union(_ON_REQUEST).intersection(request.outputs)

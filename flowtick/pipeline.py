@@ -11,7 +11,7 @@ import importlib.util
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -24,6 +24,7 @@ from flowtick.device import Placement
 from flowtick.errors import Error, invalid, quote
 from flowtick.host_copy import HostCopy
 from flowtick.models import FlowModel, parts
+from flowtick.models.base import Caption
 from flowtick.options import DenoiserOptions
 
 _DENOISERS = "denoise_svc.pipelines"
@@ -96,6 +97,13 @@ class EncoderHalf(ABC, Generic[P]):
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         self.placement = placement
+
+    def caption(self, job: Job) -> Iterator[Caption] | None:
+        """For a job whose prompt the model is to write: its steps, between which other prompts are encoded.
+
+        This runs beside the model's thread, and each step on it. The last has the text, which becomes the prompt.
+        """
+        return None
 
     @abstractmethod
     def prompts(self, job: Job, warnings: list[str]) -> dict[str, P]:

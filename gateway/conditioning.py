@@ -8,7 +8,7 @@ from flowtick import v1 as pb
 
 def returned(job: pb.Job, capabilities: pb.Capabilities) -> tuple[dict[str, np.ndarray], list[str]]:
     """One copy of each that the caller asked for, and the names of the others."""
-    if job.method == "generate":
+    if job.method in ("generate", "decode"):
         return {}, []
     arrays = {}
     for name in parameters.conditioning_names(capabilities):

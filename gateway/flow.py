@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid
-from flowtick.parameters import BULKY, PROMPTS, TOKENS, draws, given, stop_step, without
+from flowtick.parameters import BULKY, PROMPTS, TOKENS, draws, given, start_step, stop_step, without
 from gateway import conditioning
 from gateway.admission import Admitted
 from gateway.budget import Charge
@@ -91,7 +91,13 @@ class Flow:
         async def attempt(lease: Lease) -> list[pb.Conditioning]:
             call = await lease.start("Encode", job, self._charge.inputs)
             lease.running = True
-            return [part async for part in call]
+            parts = []
+            async for part in call:
+                if part.HasField("progress"):
+                    await self._send(pb.Event(progress=part.progress))
+                else:
+                    parts.append(part)
+            return parts
 
         for part in await self._stages.encoders.run(attempt, awake, 1, job.request_id):
             size = sum(tensors.byte_size(tensor, name) for name, tensor in part.tensors.items())
@@ -103,6 +109,9 @@ class Flow:
                 raise
             self._job.conditioning.MergeFrom(part.tensors)
             self._result.warnings.extend(part.warnings)
+            if part.HasField("text"):
+                self._result.text = part.text
+                await self._send(pb.Event(text=part.text))
 
     async def _denoise(self) -> pb.Result:
         job, stages, work = self._job, self._stages, _work(self._job.request)
@@ -135,6 +144,6 @@ def _needs_encoding(request: pb.Request) -> bool:
 
 def _work(request: pb.Request) -> int:
     """Roughly what a job costs, to compare replicas by."""
-    steps = stop_step(request) - request.start_step
+    steps = stop_step(request) - start_step(request)
     frames = max(request.num_frames, request.layers, 1)
     return 1 + request.num_outputs_per_prompt * steps * frames * request.height * request.width

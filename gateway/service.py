@@ -30,7 +30,7 @@ from gateway.pool import Lease
 from gateway.updates import Updates
 
 # What --generate-token may call.
-GENERATE_METHODS = ("Generate", "Rollout", "Encode", "Check", "GetCapabilities", "GetStatus")
+GENERATE_METHODS = ("Generate", "Rollout", "Encode", "Decode", "Check", "GetCapabilities", "GetStatus")
 _REQUEST_ID_FORM = re.compile(r"[!-~]{1,128}")
 _SIZE_FORM = re.compile(r"[0-9]{1,18}")
 _MAX_TAG_BYTES = 256
@@ -82,9 +82,12 @@ class Gateway:
     async def Encode(self, _: Any, context: Any) -> None:
         await self._serve("encode", context)
 
+    async def Decode(self, _: Any, context: Any) -> None:
+        await self._serve("decode", context)
+
     async def Check(self, asked: pb.CheckRequest, context: Any) -> pb.CheckResponse:
-        if asked.method not in ("generate", "rollout", "encode"):
-            raise invalid("method", f"must be generate, rollout or encode, not {quote(asked.method)}")
+        if asked.method not in ("generate", "rollout", "encode", "decode"):
+            raise invalid("method", f"must be generate, rollout, encode or decode, not {quote(asked.method)}")
         size = asked.request.ByteSize()
         self._budget.check_size(size)
         admitted = await self._admit(asked.method, asked.request, size)

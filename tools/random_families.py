@@ -218,6 +218,23 @@ def qwen_image_edit(plus: bool = True, zero_cond_t: bool = True) -> Any:
     )
 
 
+def qwen_image_layered() -> Any:
+    edit = qwen_image_edit()
+    text_encoder = edit.text_encoder
+    for weight in text_encoder.model.language_model.layers.parameters():  # or it would caption every image alike
+        weight.data *= 10 if weight.ndim > 1 else 1
+    text_encoder.generation_config.update(repetition_penalty=1.05, do_sample=True, top_k=1)  # as published
+    layered = {"zero_cond_t": False, "use_additional_t_cond": True, "use_layer3d_rope": True}
+    return diffusers.QwenImageLayeredPipeline(
+        scheduler=edit.scheduler,
+        vae=diffusers.AutoencoderKLQwenImage(base_dim=4, num_res_blocks=1, input_channels=4),
+        text_encoder=text_encoder,
+        tokenizer=edit.tokenizer,
+        processor=edit.processor,
+        transformer=diffusers.QwenImageTransformer2DModel.from_config(edit.transformer.config, **layered),
+    )
+
+
 def qwen_image_21() -> Any:
     sizes = {"hidden_size": 16, "intermediate_size": 16, "initializer_range": 0.2}
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "mrope_interleaved": True}

@@ -4,7 +4,7 @@ from flowtick import parameters
 from flowtick import v1 as pb
 from flowtick.models import FlowModel
 
-_METHODS = ("generate", "rollout", "encode", "load_adapter", "update_weights")
+_METHODS = ("generate", "rollout", "encode", "decode", "load_adapter", "update_weights")
 # Listed by name, so that a new field is refused until the sampler acts on it.
 _SERVED = {
     *("prompt", "prompt_embeds", "prompt_embeds_mask"),
@@ -27,7 +27,8 @@ _DEFAULTS = pb.Request(
 )
 _REMEDIES = {
     "image": "it draws from text alone",
-    "img_cfg_scale": "it draws from text alone",
+    "img_cfg_scale": "it has no guidance towards an image",
+    **dict.fromkeys(("strength", "mask_image"), "Qwen-Image, SD3.5 and FLUX.1 redraw pictures, and it does not"),
     **dict.fromkeys(parameters.WRITING, "it writes no text: start the stack with --thinker"),
 }
 
@@ -38,13 +39,18 @@ def of(model: FlowModel) -> pb.Capabilities:
     taken = _SERVED.difference(served.remedies).union(served.parameters)
     if "prompt_ids" in taken:
         taken |= _WITH_TOKEN_IDS
+    if served.input_images.redraws:
+        taken |= {"image", "strength", "mask_image"}
+    if served.input_images.sets_size:
+        taken -= {"height", "width"}
     if not served.HasField("guidance"):
         unguided = {name for name in taken if name.startswith(parameters.NEGATIVE)}
         served.remedies.update(dict.fromkeys(unguided, "this checkpoint is not guided, so leave it out"))
         taken -= unguided
     served.parameters[:] = [name for name in parameters.FIELDS if name in taken]
     served.pipeline = model.pipeline
-    served.methods[:] = [method for method in _METHODS if method != "encode" or "prompt_embeds" in taken]
+    has = {"encode": "prompt_embeds" in taken, "decode": bool(model.vae_config)}
+    served.methods[:] = [method for method in _METHODS if has.get(method, True)]
     served.modalities[:] = list(served.modalities) or ["image"]
     served.uses_encoder = True
     served.supports_pre_tokenized_prompt_ids = "prompt_ids" in taken

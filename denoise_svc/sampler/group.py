@@ -11,6 +11,7 @@ from denoise_svc.sampler import solvers
 from denoise_svc.sampler.decoding import Decoding
 from denoise_svc.sampler.noise import Noise
 from denoise_svc.sampler.plan import Plan
+from denoise_svc.sampler.source import Original, Source
 from flowtick import sde
 from flowtick.device import Placement
 from flowtick.models import FlowModel
@@ -21,6 +22,8 @@ class Move(NamedTuple):
     """A window step, as the result reports it. Tensors that it does not need are None."""
 
     first_output: int
+    # Where the step went, before inpainting put back what is kept.
+    latents: Tensor | None
     log_prob: Tensor | None
     mean: Tensor | None
     velocity: Tensor | None
@@ -50,6 +53,8 @@ class Output:
     moves: list[Move] = field(default_factory=list)
     final: Tensor | None = None
     preview: Tensor | None = None
+    # Of a root's first output, when a picture is redrawn.
+    original: Original | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -64,6 +69,7 @@ class Group(State):
     pending: deque[Node]
     # What one model call costs of the tick's budget.
     call_tokens: int
+    source: Source | None = None
     # Set once every output has finished.
     decoding: Decoding | None = None
 
@@ -75,7 +81,9 @@ class Group(State):
         self._count()
 
     def latents(self, node: Node) -> Tensor:
-        if node.latents is None:
+        if node.latents is None and self.source:
+            node.latents = self._original(node, self.source).at(self.sigmas[node.step])
+        elif node.latents is None:
             node.latents = self.placement.upload(self.outputs[node.outputs[0]].noise.initial())
         return node.latents
 
@@ -85,6 +93,45 @@ class Group(State):
 
     def children(self, node: Node, velocities: Sequence[Tensor]) -> list[Node]:
         """Where a node goes, given its branches' velocities. This may run twice: only `take` changes the group."""
+        children = self._step(node, velocities)
+        if self.source and self.source.mask is not None:
+            original, mask = self._original(node, self.source), self.source.mask
+            kept = original.at(self.sigmas[node.step + 1])
+            for child in children:
+                child.latents = self.latents(child).where(mask, kept)
+                if child.estimate is not None:
+                    child.estimate = child.estimate.where(mask, original.clean)
+        return children
+
+    def take(self, children: list[Node]) -> None:
+        """Replace the first pending node by its children."""
+        parent = self.pending.popleft()
+        for child in children:
+            for index in child.outputs:
+                output = self.outputs[index]
+                for node in (parent, child):
+                    if node.step in self.plan.kept_states:
+                        output.states[node.step] = self.latents(node)
+                if child.move:
+                    output.moves.append(child.move)
+                if child.step == self.plan.steps.stop:
+                    output.final = child.latents
+            if child.step < self.plan.steps.stop:
+                self.pending.append(child)
+        self._count()
+
+    def to_show(self, latents: Tensor) -> Tensor:
+        """What the VAE is given for these latents."""
+        return self.model.after_inpainting(latents) if self.source and self.source.mask is not None else latents
+
+    def _original(self, node: Node, source: Source) -> Original:
+        root = self.outputs[node.outputs[0] - node.outputs[0] % self.plan.leaves]
+        if root.original is None:
+            of_vae, noise = map(self.placement.upload, root.noise.redrawing())
+            root.original = Original(source.mean + source.std * of_vae, noise)
+        return root.original
+
+    def _step(self, node: Node, velocities: Sequence[Tensor]) -> list[Node]:
         plan, step, latents = self.plan, node.step, self.latents(node)
         velocity = velocities[0]
         if len(velocities) > 1:
@@ -112,23 +159,6 @@ class Group(State):
             for outputs in plan.split(node.outputs, step)
         ]
 
-    def take(self, children: list[Node]) -> None:
-        """Replace the first pending node by its children."""
-        parent = self.pending.popleft()
-        for child in children:
-            for index in child.outputs:
-                output = self.outputs[index]
-                for node in (parent, child):
-                    if node.step in self.plan.kept_states:
-                        output.states[node.step] = self.latents(node)
-                if child.move:
-                    output.moves.append(child.move)
-                if child.step == self.plan.steps.stop:
-                    output.final = child.latents
-            if child.step < self.plan.steps.stop:
-                self.pending.append(child)
-        self._count()
-
     def _child(
         self,
         outputs: range,
@@ -143,6 +173,7 @@ class Group(State):
             latents = transition.sample(mean, self.placement.upload(self.outputs[outputs[0]].noise.at(step)))
         move = Move(
             first_output=outputs[0],
+            latents=latents if "all_next_latents" in wanted else None,
             log_prob=transition.log_prob(sde.as_matrix(mean), sde.as_matrix(latents))
             if self.plan.request.logprobs
             else None,

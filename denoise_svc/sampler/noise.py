@@ -1,5 +1,7 @@
 """An output's generator, read in the order that docs/sampling.md fixes, whether or not a draw is used."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -17,13 +19,18 @@ class Noise:
         self._shape = shape
         self._window_start = 0
         self._latest: Tensor | None = None
+        self._redrawing: tuple[Tensor, Tensor] | None = None
         # The initial latents, and then one for each step.
         self.draws = 0
 
     def initial(self) -> Tensor:
         if not self.draws:
             request = self._request
-            self._latest = self._model.noise(self._generator, self._shape, request.height, request.width)
+            draw = partial(self._model.noise, self._generator, self._shape, request.height, request.width)
+            self._latest = draw()
+            if request.HasField("strength"):  # the VAE's draw comes first
+                self._redrawing = self._latest, draw()
+                self._latest = self._redrawing[1]
             self.draws = 1
             if request.HasField("sde_window_size"):
                 low, high = request.sde_window_range
@@ -31,6 +38,12 @@ class Noise:
                 self._window_start = int(torch.randint(low, starts, (1,), generator=self._generator))
         assert self.draws == 1 and self._latest is not None
         return self._latest
+
+    def redrawing(self) -> tuple[Tensor, Tensor]:
+        """The noise of the VAE's Gaussian, and the initial noise. Inpainting needs them at every step."""
+        self.skip(1 - self.draws)
+        assert self._redrawing is not None
+        return self._redrawing
 
     def window_start(self) -> int:
         self.initial()

@@ -16,7 +16,12 @@ def to_decode(group: Group) -> list[tuple[str, Tensor]]:
         "pixels": [output.final for output in group.outputs],
         "trajectory_decoded": [state for output in group.outputs for state in output.states.values()],
     }
-    return [(name, state) for name, states in latents.items() if name in group.plan.wanted for state in states]
+    return [
+        (name, group.to_show(state))
+        for name, states in latents.items()
+        if name in group.plan.wanted
+        for state in states
+    ]
 
 
 def gather(group: Group, pixel_shape: Sequence[int]) -> dict[str, Tensor]:
@@ -35,8 +40,10 @@ def gather(group: Group, pixel_shape: Sequence[int]) -> dict[str, Tensor]:
         return each(lambda output: (getattr(move, name) for move in output.moves))
 
     makers: dict[str, Callable[[], Tensor]] = {
-        "all_latents": lambda: states(window if parameters.has_gaps(window) else [*window, window[-1] + 1]),
-        "all_next_latents": lambda: states([step + 1 for step in window]),
+        "all_latents": lambda: states(
+            window if parameters.has_next_latents(plan.request) else [*window, window[-1] + 1]
+        ),
+        "all_next_latents": lambda: moves("latents"),
         "all_log_probs": lambda: moves("log_prob"),
         "all_timesteps": lambda: plan.schedule.timesteps[window].repeat(count, 1),
         "all_means": lambda: moves("mean"),

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from denoise_svc.sampler import capabilities, outputs
+from denoise_svc.sampler import capabilities, outputs, source
 from denoise_svc.sampler.decoding import Decoding
 from denoise_svc.sampler.group import Group, Node, Output
 from denoise_svc.sampler.network import Call, Network
 from denoise_svc.sampler.noise import Noise
 from denoise_svc.sampler.plan import Plan
-from denoise_svc.sampler.schedule import Schedules
+from denoise_svc.sampler.schedule import Schedule, Schedules
 from flowtick import mp4, parameters, tensors
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
@@ -31,6 +31,7 @@ from flowtick.pipeline import DenoiserHalf, Job
 # many such numbers, in a few milliseconds; a small draw counts as _LEAST_DRAW.
 _CATCH_UP_NUMBERS = 2**19
 _LEAST_DRAW = 2**11
+_OF_MOVES = {"all_next_latents", "all_means", "all_velocities"}
 
 
 class Sampler(DenoiserHalf[Group]):
@@ -54,15 +55,18 @@ class Sampler(DenoiserHalf[Group]):
         request = job.request
         if request.output_type == "mp4":
             mp4.library()
+        pixels = parameters.pixel_shape(self.capabilities, request)
+        if job.method == "decode":
+            return len(request.latents.data) + 2 * request.num_outputs_per_prompt * math.prod(pixels)
         # The latest window leaves the most steps. Making the schedule may refuse the job.
         latest = request.sde_window_range[1] - request.sde_window_size if request.sde_window_range else 0
         plan = self._plan(job, latest)
-        states = len(plan.kept_states) + len(plan.window) * len(plan.wanted & {"all_means", "all_velocities"})
+        states = len(plan.kept_states) + len(plan.window) * len(plan.wanted & _OF_MOVES)
         pictures = 1 + (len(plan.kept_states) if "trajectory_decoded" in plan.wanted else 0)
         # What is kept is copied into the result. Besides: the latents, their noise and two estimates; and UniPC's past.
         working = 4 + (plan.schedule.unipc.config.solver_order + 1 if plan.schedule.unipc else 0)
+        working += 4 * request.HasField("strength")  # a picture that is redrawn, and its draws
         latent_bytes = (2 * states + working) * 4 * math.prod(self._shape(request))
-        pixels = parameters.pixel_shape(self.capabilities, request)
         picture_bytes = 2 * pictures * math.prod(pixels) + bool(request.preview_every) * math.prod(pixels[-3:])
         prompt_bytes = sum(tensor.nbytes for tensor in job.conditioning.values())
         prompt_bytes += self._prompt_tokens(job) * self.network.row_bytes
@@ -93,12 +97,15 @@ class Sampler(DenoiserHalf[Group]):
         self.decode(group)
 
     def start(self, job: Job) -> Group:
+        if job.method == "decode":
+            return self._finished(job)
+        job, picture = source.split(job, self.placement)
         request, shape = job.request, self._shape(job.request)
         noises = [Noise(seed, request, self.model, shape) for seed in request.seeds]
         plan = self._plan(job, noises[0].window_start())
-        roots = [Node(run, request.start_step) for run in plan.roots()]
+        roots = [Node(run, plan.steps.start) for run in plan.roots()]
         if request.HasField("latents"):
-            given = self.placement.upload(to_torch(tensors.decode(request.latents)))
+            given = self._given_latents(request)
             for root in roots:
                 root.latents = given[root.outputs[0] % len(given)]
         return Group(
@@ -110,6 +117,7 @@ class Sampler(DenoiserHalf[Group]):
             outputs=[Output(noise) for noise in noises],
             pending=deque(roots),
             call_tokens=self.call_tokens(job),
+            source=picture,
         )
 
     def call_tokens(self, job: Job) -> int:
@@ -187,6 +195,24 @@ class Sampler(DenoiserHalf[Group]):
     def update_weights(self, weights: Mapping[str, Tensor | None]) -> None:
         self.network.update_weights(weights)
 
+    def _finished(self, job: Job) -> Group:
+        """A group with no step to take, whose outputs are the job's latents."""
+        request = job.request
+        unused = Noise(0, request, self.model, self._shape(request))
+        return Group(
+            job=job,
+            model=self.model,
+            placement=self.placement,
+            plan=Plan(request, Schedule([], torch.empty(0)), range(0), {}, {"pixels"}, 1.0),
+            context=None,
+            outputs=[Output(unused, final=latents) for latents in self._given_latents(request)],
+            pending=deque(),
+            call_tokens=self.call_tokens(job),
+        )
+
+    def _given_latents(self, request: pb.Request) -> Tensor:
+        return self.placement.upload(to_torch(tensors.decode(request.latents)))
+
     def _plan(self, job: Job, window_start: int) -> Plan:
         request = job.request
         schedule = self.schedules.of(request, self._picture_tokens(request))
@@ -196,7 +222,9 @@ class Sampler(DenoiserHalf[Group]):
         assert child.estimate is not None
         request = group.job.request
         picture = next(
-            itertools.chain.from_iterable(self.network.decode(child.estimate, request.height, request.width))
+            itertools.chain.from_iterable(
+                self.network.decode(group.to_show(child.estimate), request.height, request.width)
+            )
         )
         for index in shown:
             group.outputs[index].preview = picture

@@ -36,7 +36,7 @@ class Plan:
             stop = len(schedule.sigmas) - 1
         children = dict(zip(window, counts, strict=True))
         wanted = parameters.wanted(request, job.method)
-        return cls(request, schedule, range(request.start_step, stop), children, wanted, noise_scale)
+        return cls(request, schedule, range(parameters.start_step(request), stop), children, wanted, noise_scale)
 
     @property
     def window(self) -> list[int]:
@@ -56,10 +56,15 @@ class Plan:
             return {*self.children, *(step + 1 for step in self.children)}
         return set()
 
+    @property
+    def leaves(self) -> int:
+        """The outputs of each root."""
+        return math.prod(self.children.values())
+
     def roots(self) -> list[range]:
         """The runs of outputs that start as one."""
         outputs = range(len(self.request.seeds))
-        return _cut(outputs, len(outputs) // math.prod(self.children.values()))
+        return _cut(outputs, len(outputs) // self.leaves)
 
     def split(self, outputs: range, step: int) -> list[range]:
         """What a step cuts a node's outputs into."""

@@ -1,15 +1,17 @@
 """The encoder half of any described family."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from encoder_svc.pipelines.source import Source
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
 from flowtick.models import FlowModel, Prompt
-from flowtick.parameters import IMAGE, NEGATIVE
+from flowtick.models.base import Caption
+from flowtick.parameters import IMAGE, NEGATIVE, SOURCE, wants_caption
 from flowtick.pipeline import EncoderHalf, Job
 
 
@@ -23,7 +25,8 @@ class Pipeline(EncoderHalf[Any]):
     def __init__(self, checkpoint: Checkpoint, placement: Placement, family: type[FlowModel]) -> None:
         super().__init__(checkpoint, placement)
         self.model = family(checkpoint)
-        self.model.load(self.model.encoder_parts, placement)
+        self._rule = self.model.describe().input_images
+        self.model.load(dict.fromkeys([*self.model.encoder_parts, *(["vae"] if self._rule.redraws else [])]), placement)
         # Here, so that `sleep` finds them.
         self.modules = torch.nn.ModuleList(
             part for part in self.model.parts.values() if isinstance(part, torch.nn.Module)
@@ -31,15 +34,24 @@ class Pipeline(EncoderHalf[Any]):
         request = pb.Request(prompt="a picture", max_sequence_length=self.model.describe().defaults.max_sequence_length)
         self.encode(self.prompts(Job(request), [])[""])  # which warms it up
 
+    def caption(self, job: Job) -> Iterator[Caption] | None:
+        if not (self._rule.captions and wants_caption(job.request)):
+            return None
+        return self.model.caption(self.model.read_images(job.request, []), job.request, self.placement.device)
+
     def prompts(self, job: Job, warnings: list[str]) -> dict[str, Any]:
         pictures = self.model.read_images(job.request, warnings)
         sides = {prefix: Prompt.of(job.request, prefix, warnings, pictures) for prefix in ("", NEGATIVE)}
         prompts = {prefix: self.model.tokenize(prompt) for prefix, prompt in sides.items() if prompt}
         if pictures:
             prompts[IMAGE] = _Images(pictures)
+        if self._rule.redraws and job.request.image:
+            prompts[SOURCE] = Source.of(job.request, warnings)
         return prompts
 
     def encode(self, prompt: Any) -> dict[str, torch.Tensor]:
+        if isinstance(prompt, Source):
+            return prompt.encode(self.model, self.placement.device)
         if isinstance(prompt, _Images):
             return self.model.encode_images(prompt.pictures, self.placement.device)
         return self.model.encode(prompt, self.placement.device)

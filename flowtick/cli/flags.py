@@ -43,6 +43,8 @@ def add_parameters(parser: argparse.ArgumentParser, without: tuple[str, ...] = (
             how = {"type": json.loads, "metavar": "JSON"}
         elif name == "image":
             how = {"action": "append", "metavar": "FILE"}
+        elif name == "mask_image":
+            how = {"metavar": "FILE"}
         elif is_list(name):
             how |= {"nargs": "+"}
         text = comments[name].replace("%", "%%") or f"As --{name.removeprefix('negative_').replace('_', '-')}."

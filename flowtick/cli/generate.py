@@ -36,7 +36,7 @@ def run(flags: dict[str, Any]) -> None:
     batch.refuse_flags(flags)
     parameters, output = shared.parameters(flags), flags["output"] or Path("out.png")
     # All that can be checked is, before a stack is started.
-    if parameters.keys().isdisjoint((*PROMPTS, "past_key_values")):
+    if parameters.keys().isdisjoint((*PROMPTS, "past_key_values", "image")):
         raise invalid("prompt", 'is missing; try: flowtick generate "a red circle" -o out.png')
     kind = _SUFFIXES.get(output.suffix.lower())
     if parameters.get("return_kv"):

@@ -50,6 +50,11 @@ class AsyncClient:
     async def encode(self, prompt: str | None = None, **parameters: Unpack[GenerateKeywords]) -> Result:
         return await self._result("Encode", {"prompt": prompt, **parameters})
 
+    async def decode(
+        self, latents: Any, height: int | None = None, width: int | None = None, **parameters: Any
+    ) -> Result:
+        return await self._result("Decode", {"latents": latents, "height": height, "width": width, **parameters})
+
     def stream(self, prompt: str | None = None, **parameters: Unpack[RolloutKeywords]) -> AsyncGenerator[Event, None]:
         """Use with `async for`; `aclose()` cancels the request."""
         return self._events(calls.Call(None, {"prompt": prompt, **parameters}, self.address, self._queue_wait))

@@ -130,6 +130,10 @@ class Client:
         """`prompt_embeds` and `prompt_embeds_mask`, and those of the negative prompt if one is given."""
         return self._stream("Encode", {"prompt": prompt, **parameters}).result()
 
+    def decode(self, latents: Any, height: int | None = None, width: int | None = None, **parameters: Any) -> Result:
+        """The pixels of a result's `latents`, by the VAE alone. Frames and layers are counted from them."""
+        return self._stream("Decode", {"latents": latents, "height": height, "width": width, **parameters}).result()
+
     def stream(self, prompt: str | None = None, **parameters: Unpack[RolloutKeywords]) -> Stream:
         """The events of `generate`, or of `rollout` if any parameter belongs to that alone."""
         return self._stream(None, {"prompt": prompt, **parameters})

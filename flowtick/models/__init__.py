@@ -14,6 +14,7 @@ FAMILIES = {
     "QwenImagePipeline": "qwen_image:QwenImage",
     "QwenImageEditPipeline": "qwen_image_edit:QwenImageEdit",
     "QwenImageEditPlusPipeline": "qwen_image_edit:QwenImageEditPlus",
+    "QwenImageLayeredPipeline": "qwen_image_layered:QwenImageLayered",
     "QwenImage21Pipeline": "qwen_image_21:QwenImage21",
     "StableDiffusion3Pipeline": "sd3:StableDiffusion3",
     "FluxPipeline": "flux:Flux",

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -41,6 +41,13 @@ class Inputs:
         """The rows and columns of latents that are [N, T, C]."""
         rows = math.isqrt(self.latents.shape[1] * self.height // self.width)
         return rows, self.latents.shape[1] // rows
+
+
+class Caption(NamedTuple):
+    tokens: int
+    most_tokens: int
+    # None until it is whole.
+    text: str | None = None
 
 
 class Scales(Protocol):
@@ -123,6 +130,10 @@ class FlowModel(ABC):
         """The input images, for `Prompt.images` and `encode_images`. Equal ones, pickled, are encoded once."""
         return ()
 
+    def caption(self, pictures: Sequence[Any], request: pb.Request, device: torch.device) -> Iterator[Caption]:
+        """For a family that `captions`: the prompt that it writes for itself, so far, after each token."""
+        raise NotImplementedError
+
     def encode_images(self, pictures: Sequence[Any], device: torch.device) -> dict[str, Tensor]:
         """Tensors that both prompts share, each [1, ...]. Everywhere else, "image_" precedes each name."""
         return {}
@@ -146,6 +157,24 @@ class FlowModel(ABC):
     def own_sigmas(self, request: pb.Request) -> Tensor | None:
         """The whole schedule, shifted and with its final 0, for a family that has no scheduler of diffusers'."""
         return None
+
+    def encode_source(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """For a family that `redraws`: the mean and std of a picture's latents, scaled, each [C, H, W].
+
+        `pixels` is [3, H, W], from -1 to 1. By default, the VAE is an `AutoencoderKL`.
+        """
+        vae = self.parts["vae"]
+        gaussian = vae.encode(pixels[None].to(vae.dtype)).latent_dist
+        mean = gaussian.mean[0].float() - (vae.config.shift_factor or 0)
+        return mean * vae.config.scaling_factor, gaussian.std[0].float() * vae.config.scaling_factor
+
+    def as_sample(self, latents: Tensor) -> Tensor:
+        """The VAE's [C, H, W] in a sample's shape."""
+        return latents
+
+    def after_inpainting(self, latents: Tensor) -> Tensor:
+        """What `decode` must be given to show these latents as the stock inpainting pipeline does."""
+        return latents
 
     def plain_sigmas(self, steps: int) -> Sequence[float] | None:
         """The schedule before its shift. None leaves it to the scheduler."""
@@ -188,6 +217,11 @@ def prompt_fields(*names: str) -> list[str]:
     """Those fields, and their twins for the negative prompt."""
     twins = (parameters.NEGATIVE + name for name in names)
     return [*names, *(twin for twin in twins if twin in parameters.TABLE)]
+
+
+def redrawing(**defaults: Any) -> pb.InputImages:
+    """For a family that takes `strength` and `mask_image`. `defaults` are its stock pipelines' for those."""
+    return pb.InputImages(most=1, redraws=True, defaults=pb.Request(strength=0.6, **defaults))
 
 
 def pack(latents: Tensor) -> Tensor:

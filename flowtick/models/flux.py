@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flowtick import sde
 from flowtick import v1 as pb
-from flowtick.models.base import FlowModel, Inputs, Scales, pack, prompt_fields, unpack
+from flowtick.models.base import FlowModel, Inputs, Scales, pack, prompt_fields, redrawing, unpack
 from flowtick.models.prompt import Prompt
 
 
@@ -27,6 +27,7 @@ class Flux(FlowModel):
         served = pb.Capabilities(
             parameters=[*forms, "max_sequence_length", "true_cfg_scale"],
             guidance=pb.Guidance(scale="true_cfg_scale", above=1),
+            input_images=redrawing(),
             size_multiple=2 * self.vae_stride,
             latent_channels=self.config["in_channels"],
             embedding_width=self.config["joint_attention_dim"],
@@ -39,6 +40,7 @@ class Flux(FlowModel):
         if self.config.get("guidance_embeds"):
             served.parameters.append("guidance_scale")
             served.defaults.guidance_scale = 3.5
+            served.input_images.defaults.guidance_scale = 7.0
         else:
             served.remedies["guidance_scale"] = "this checkpoint has no guidance embedding; use true_cfg_scale"
             served.idle_up_to["guidance_scale"] = 1
@@ -62,6 +64,9 @@ class Flux(FlowModel):
     def noise(self, generator: torch.Generator, shape: tuple[int, ...], height: int, width: int) -> Tensor:
         stride = self.vae_stride
         return pack(torch.randn(shape[1] // 4, height // stride, width // stride, generator=generator))
+
+    def as_sample(self, latents: Tensor) -> Tensor:
+        return pack(latents)
 
     @classmethod
     def velocity(cls, transformer: Any, inputs: Inputs) -> Tensor:

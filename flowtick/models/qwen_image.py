@@ -10,7 +10,7 @@ from flowtick import accounting, sde
 from flowtick import v1 as pb
 from flowtick.device import Placement
 from flowtick.errors import invalid, quote
-from flowtick.models.base import FlowModel, Inputs, Scales, pack, prompt_fields, unpack
+from flowtick.models.base import FlowModel, Inputs, Scales, pack, prompt_fields, redrawing, unpack
 from flowtick.models.prompt import Prompt
 
 # The model was trained with this template, and on what follows its first 34 tokens.
@@ -36,6 +36,7 @@ class QwenImage(FlowModel):
             },
             idle_up_to={"guidance_scale": 1},
             guidance=pb.Guidance(scale="true_cfg_scale", above=1),
+            input_images=redrawing(max_sequence_length=512),
             size_multiple=2 * self.vae_stride,
             latent_channels=self.config["in_channels"],
             embedding_width=self.config["joint_attention_dim"],
@@ -53,6 +54,10 @@ class QwenImage(FlowModel):
     @property
     def vae_stride(self) -> int:
         return 2 ** len(self.vae_config["temperal_downsample"])
+
+    @property
+    def language_model(self) -> Any:
+        return self.parts["text_encoder"]
 
     def count_parameters(self, name: str) -> int:
         if name == "text_encoder":
@@ -91,7 +96,7 @@ class QwenImage(FlowModel):
         if prompt.text is not None:
             ids = self.parts["tokenizer"].encode(TEMPLATE.format(prompt.text), verbose=False)
         else:
-            ids = prompt.checked_ids(self.parts["text_encoder"].config.vocab_size)
+            ids = prompt.checked_ids(self.language_model.config.vocab_size)
         length = len(ids) - PREFIX_TOKENS
         if length < 1:
             remedy = "apply Qwen-Image's chat template before tokenising, or send text"
@@ -105,12 +110,21 @@ class QwenImage(FlowModel):
         return tuple(ids[: PREFIX_TOKENS + prompt.max_length])
 
     def encode(self, tokens: tuple[int, ...], device: torch.device) -> dict[str, Tensor]:
-        output = self.parts["text_encoder"](input_ids=torch.tensor([tokens], device=device), use_cache=False)
+        output = self.language_model(input_ids=torch.tensor([tokens], device=device), use_cache=False)
         return {"prompt_embeds": output.last_hidden_state[:, PREFIX_TOKENS:]}
 
     def noise(self, generator: torch.Generator, shape: tuple[int, ...], height: int, width: int) -> Tensor:
         stride = self.vae_stride
         return pack(torch.randn(shape[1] // 4, height // stride, width // stride, generator=generator))
+
+    def encode_source(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        vae = self.parts["vae"]
+        gaussian = vae.encode(pixels[None, :, None].to(vae.dtype)).latent_dist
+        mean, std = (pixels.new_tensor(vae.config[name]).view(-1, 1, 1) for name in ("latents_mean", "latents_std"))
+        return (gaussian.mean[0, :, 0] - mean) / std, gaussian.std[0, :, 0] / std
+
+    def as_sample(self, latents: Tensor) -> Tensor:
+        return pack(latents)
 
     @classmethod
     def velocity(cls, transformer: Any, inputs: Inputs) -> Tensor:

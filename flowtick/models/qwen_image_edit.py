@@ -43,7 +43,7 @@ class QwenImageEdit(QwenImage):
         served = super().describe()
         served.parameters.append("image")
         area = served.defaults.height * served.defaults.width
-        served.input_images.MergeFrom(
+        served.input_images.CopyFrom(
             pb.InputImages(fewest=1, most=self.most_images, pixels=area, size_multiple=32, max_aspect=100)
         )
         served.conditioning.update(image_latents=served.latent_channels, image_grids=2)

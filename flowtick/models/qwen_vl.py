@@ -1,9 +1,9 @@
 """A prompt with pictures in it, as Qwen's vision-language models read one."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from flowtick.errors import invalid
+from flowtick.models.base import Caption
 from flowtick.models.prompt import Prompt
 
 _PLACEHOLDER = "<|image_pad|>"
@@ -19,7 +20,7 @@ PICTURE = f"<|vision_start|>{_PLACEHOLDER}<|vision_end|>"
 
 class Tokens(NamedTuple):
     ids: tuple[int, ...]
-    # What the vision tower sees, each [H, W, 3] uint8.
+    # What the vision tower sees, each [H, W, channels] uint8.
     pictures: tuple[np.ndarray, ...]
 
 
@@ -57,6 +58,11 @@ class Processor:
         ids = self._cut(prompt, [token for run in runs for token in run], prefix)
         return Tokens(ids, tuple(np.asarray(picture) for picture in pictures))
 
+    def about(self, instruction: str, picture: np.ndarray) -> Tokens:
+        """For a whole instruction that has one place for a picture."""
+        text = instruction.replace(_PLACEHOLDER, _PLACEHOLDER * self._count(Image.fromarray(picture)))
+        return Tokens(tuple(self.tokenizer.encode(text, verbose=False)), (picture,))
+
     def inputs(self, tokens: Tokens, device: torch.device) -> dict[str, Tensor]:
         """The model's keywords."""
         named = {"input_ids": torch.tensor([tokens.ids])}
@@ -93,3 +99,28 @@ class Processor:
             prompt.warnings.append(f"{prompt.field} was cut from {length} tokens to max_sequence_length={most}")
         # The model is causal: what is cut cannot change what is kept.
         return tuple(ids[: prefix + most])
+
+
+def write(model: Any, processor: Processor, tokens: Tokens, most: int, device: torch.device) -> Iterator[Caption]:
+    """Qwen2.5-VL's greedy answer, a token at a time. Its own `generate` cannot pause for other prompts."""
+    from transformers import Cache, RepetitionPenaltyLogitsProcessor
+
+    config = model.generation_config
+    ends = np.ravel(config.eos_token_id).tolist()
+    penalise = RepetitionPenaltyLogitsProcessor(float(config.repetition_penalty or 1))
+    inputs = processor.inputs(tokens, device)
+    ids = inputs["input_ids"]
+    kinds = (ids == processor.placeholder).int()
+    positions, _ = model.model.get_rope_index(ids, mm_token_type_ids=kinds, image_grid_thw=inputs["image_grid_thw"])
+    for count in range(1, most + 1):
+        output = model(**inputs, position_ids=positions, use_cache=True, logits_to_keep=1)
+        token = penalise(ids, output.logits[:, -1].float()).argmax(-1, keepdim=True)
+        ids = torch.cat([ids, token], 1)
+        if count == most or token.item() in ends:
+            break
+        yield Caption(count, most)
+        # Under the name that this release of transformers has for it.
+        inputs = {"input_ids": token} | {name: value for name, value in output.items() if isinstance(value, Cache)}
+        positions = positions[..., -1:] + 1
+    text = processor.tokenizer.decode(ids[0, -count:], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    yield Caption(count, most, text.strip())

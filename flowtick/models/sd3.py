@@ -9,7 +9,7 @@ from torch import Tensor
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.models import parts
-from flowtick.models.base import FlowModel, Inputs, prompt_fields
+from flowtick.models.base import FlowModel, Inputs, prompt_fields, redrawing
 from flowtick.models.prompt import Prompt
 
 _CLIPS = (("tokenizer", "text_encoder"), ("tokenizer_2", "text_encoder_2"))
@@ -40,6 +40,7 @@ class StableDiffusion3(FlowModel):
             parameters=[*forms, "max_sequence_length", "guidance_scale"],
             remedies={"true_cfg_scale": "guidance_scale is this model's classifier-free guidance"},
             guidance=pb.Guidance(scale="guidance_scale", above=1, implies_negative=True),
+            input_images=redrawing(num_inference_steps=50),
             size_multiple=stride * config["patch_size"],
             max_side=stride * config["patch_size"] * (config.get("pos_embed_max_size") or 0),
             latent_stride=stride,
@@ -78,6 +79,10 @@ class StableDiffusion3(FlowModel):
             "prompt_embeds": torch.cat([clip, t5], 1),
             "pooled_prompt_embeds": torch.cat([output.text_embeds for output in outputs], -1),
         }
+
+    def after_inpainting(self, latents: Tensor) -> Tensor:
+        """That pipeline alone decodes without the VAE's `shift_factor`."""
+        return latents - (self.vae_config.get("shift_factor") or 0) * self.vae_config["scaling_factor"]
 
     def plain_sigmas(self, steps: int) -> None:
         return None

@@ -83,7 +83,8 @@ def _moves(rollout: Result, index: int) -> Batch:
     asked, steps, outputs = rollout.parameters, rollout.sde_steps, len(rollout.seeds)
     if not asked["logprobs"]:
         raise invalid("logprobs", f"rollout {index} was made without log-probs; leave logprobs on to train")
-    gaps = parameters.has_gaps(steps)
+    # Without the state after the last step, each step's own is in `all_next_latents`.
+    gaps = "all_latents" in rollout.tensors and rollout.all_latents.shape[1] == len(steps)
     _require(rollout, index, ["all_latents", "all_log_probs", "prompt_embeds", *(["all_next_latents"] if gaps else [])])
     states = to_torch(rollout.all_latents)
     after = to_torch(rollout.all_next_latents) if gaps else states[:, 1:]

@@ -21,7 +21,7 @@ class CheckRequest(google.protobuf.message.Message):
     METHOD_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     method: builtins.str
-    """"generate", "rollout" or "encode"."""
+    """"generate", "rollout", "encode" or "decode"."""
     @property
     def request(self) -> flowtick.v1.request_pb2.Request: ...
     def __init__(

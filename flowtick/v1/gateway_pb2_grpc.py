@@ -56,6 +56,11 @@ class GatewayStub(object):
                 request_serializer=flowtick_dot_v1_dot_request__pb2.Request.SerializeToString,
                 response_deserializer=flowtick_dot_v1_dot_event__pb2.Event.FromString,
                 _registered_method=True)
+        self.Decode = channel.unary_stream(
+                '/flowtick.v1.Gateway/Decode',
+                request_serializer=flowtick_dot_v1_dot_request__pb2.Request.SerializeToString,
+                response_deserializer=flowtick_dot_v1_dot_event__pb2.Event.FromString,
+                _registered_method=True)
         self.Check = channel.unary_unary(
                 '/flowtick.v1.Gateway/Check',
                 request_serializer=flowtick_dot_v1_dot_gateway__pb2.CheckRequest.SerializeToString,
@@ -130,6 +135,13 @@ class GatewayServicer(object):
 
     def Encode(self, request, context):
         """Makes the prompts' embeddings.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Decode(self, request, context):
+        """Makes pixels of `latents`, with the VAE alone.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -219,6 +231,11 @@ def add_GatewayServicer_to_server(servicer, server):
             ),
             'Encode': grpc.unary_stream_rpc_method_handler(
                     servicer.Encode,
+                    request_deserializer=flowtick_dot_v1_dot_request__pb2.Request.FromString,
+                    response_serializer=flowtick_dot_v1_dot_event__pb2.Event.SerializeToString,
+            ),
+            'Decode': grpc.unary_stream_rpc_method_handler(
+                    servicer.Decode,
                     request_deserializer=flowtick_dot_v1_dot_request__pb2.Request.FromString,
                     response_serializer=flowtick_dot_v1_dot_event__pb2.Event.SerializeToString,
             ),
@@ -355,6 +372,33 @@ class Gateway(object):
             request,
             target,
             '/flowtick.v1.Gateway/Encode',
+            flowtick_dot_v1_dot_request__pb2.Request.SerializeToString,
+            flowtick_dot_v1_dot_event__pb2.Event.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Decode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/flowtick.v1.Gateway/Decode',
             flowtick_dot_v1_dot_request__pb2.Request.SerializeToString,
             flowtick_dot_v1_dot_event__pb2.Event.FromString,
             options,

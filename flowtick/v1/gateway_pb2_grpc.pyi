@@ -46,6 +46,12 @@ class GatewayStub:
     ]
     """Makes the prompts' embeddings."""
 
+    Decode: grpc.UnaryStreamMultiCallable[
+        flowtick.v1.request_pb2.Request,
+        flowtick.v1.event_pb2.Event,
+    ]
+    """Makes pixels of `latents`, with the VAE alone."""
+
     Check: grpc.UnaryUnaryMultiCallable[
         flowtick.v1.gateway_pb2.CheckRequest,
         flowtick.v1.gateway_pb2.CheckResponse,
@@ -130,6 +136,12 @@ class GatewayAsyncStub:
         flowtick.v1.event_pb2.Event,
     ]
     """Makes the prompts' embeddings."""
+
+    Decode: grpc.aio.UnaryStreamMultiCallable[
+        flowtick.v1.request_pb2.Request,
+        flowtick.v1.event_pb2.Event,
+    ]
+    """Makes pixels of `latents`, with the VAE alone."""
 
     Check: grpc.aio.UnaryUnaryMultiCallable[
         flowtick.v1.gateway_pb2.CheckRequest,
@@ -221,6 +233,14 @@ class GatewayServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[flowtick.v1.event_pb2.Event], collections.abc.AsyncIterator[flowtick.v1.event_pb2.Event]]:
         """Makes the prompts' embeddings."""
+
+    @abc.abstractmethod
+    def Decode(
+        self,
+        request: flowtick.v1.request_pb2.Request,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[flowtick.v1.event_pb2.Event], collections.abc.AsyncIterator[flowtick.v1.event_pb2.Event]]:
+        """Makes pixels of `latents`, with the VAE alone."""
 
     @abc.abstractmethod
     def Check(

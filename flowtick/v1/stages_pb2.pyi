@@ -49,7 +49,7 @@ class Job(google.protobuf.message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     method: builtins.str
-    """"generate", "rollout" or "encode"."""
+    """"generate", "rollout", "encode" or "decode"."""
     weights_version: builtins.int
     @property
     def request(self) -> flowtick.v1.request_pb2.Request:
@@ -160,17 +160,29 @@ class Conditioning(google.protobuf.message.Message):
 
     TENSORS_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """That prompt."""
     @property
     def tensors(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, flowtick.v1.tensor_pb2.Tensor]: ...
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def progress(self) -> flowtick.v1.event_pb2.Progress:
+        """While a model writes its own prompt. It comes in a message of its own."""
+
     def __init__(
         self,
         *,
         tensors: collections.abc.Mapping[builtins.str, flowtick.v1.tensor_pb2.Tensor] | None = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        progress: flowtick.v1.event_pb2.Progress | None = ...,
+        text: builtins.str | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["tensors", b"tensors", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_text", b"_text", "progress", b"progress", "text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_text", b"_text", "progress", b"progress", "tensors", b"tensors", "text", b"text", "warnings", b"warnings"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_text", b"_text"]) -> typing.Literal["text"] | None: ...
 
 global___Conditioning = Conditioning
 

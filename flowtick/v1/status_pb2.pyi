@@ -145,7 +145,7 @@ class Capabilities(google.protobuf.message.Message):
     """The channels of a picture. Unset, there are 3."""
     @property
     def methods(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Of "generate", "rollout", "encode", "load_adapter" and "update_weights"."""
+        """Of "generate", "rollout", "encode", "decode", "load_adapter" and "update_weights"."""
 
     @property
     def parameters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -266,6 +266,10 @@ class InputImages(google.protobuf.message.Message):
     SIZE_MULTIPLE_FIELD_NUMBER: builtins.int
     MAX_ASPECT_FIELD_NUMBER: builtins.int
     NEEDS_TOKENS_FIELD_NUMBER: builtins.int
+    REDRAWS_FIELD_NUMBER: builtins.int
+    DEFAULTS_FIELD_NUMBER: builtins.int
+    SETS_SIZE_FIELD_NUMBER: builtins.int
+    CAPTIONS_FIELD_NUMBER: builtins.int
     fewest: builtins.int
     """How many a request gives."""
     most: builtins.int
@@ -277,6 +281,16 @@ class InputImages(google.protobuf.message.Message):
     """The largest ratio of an image's long side to its short one."""
     needs_tokens: builtins.bool
     """Whether a prompt that comes with images must be text or token IDs, and not embeddings."""
+    redraws: builtins.bool
+    """Whether the image is what sampling starts from, as `strength` and `mask_image` say. It is scaled to the output."""
+    sets_size: builtins.bool
+    """Whether the output has the size at which the image is read, and no other."""
+    captions: builtins.bool
+    """Whether the model describes the image for a request that has no prompt."""
+    @property
+    def defaults(self) -> flowtick.v1.request_pb2.Request:
+        """Defaults that hold only for a request with an image, and then win over the others."""
+
     def __init__(
         self,
         *,
@@ -286,8 +300,13 @@ class InputImages(google.protobuf.message.Message):
         size_multiple: builtins.int = ...,
         max_aspect: builtins.int = ...,
         needs_tokens: builtins.bool = ...,
+        redraws: builtins.bool = ...,
+        defaults: flowtick.v1.request_pb2.Request | None = ...,
+        sets_size: builtins.bool = ...,
+        captions: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fewest", b"fewest", "max_aspect", b"max_aspect", "most", b"most", "needs_tokens", b"needs_tokens", "pixels", b"pixels", "size_multiple", b"size_multiple"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["defaults", b"defaults"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["captions", b"captions", "defaults", b"defaults", "fewest", b"fewest", "max_aspect", b"max_aspect", "most", b"most", "needs_tokens", b"needs_tokens", "pixels", b"pixels", "redraws", b"redraws", "sets_size", b"sets_size", "size_multiple", b"size_multiple"]) -> None: ...
 
 global___InputImages = InputImages
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from flowtick import v1 as pb
 from flowtick.errors import invalid
 from flowtick.options import Limits
-from flowtick.parameters import EMBEDDINGS, WRITING, Role, given, with_role, without
-from gateway.admission import caches, fields, guidance, images, prompts, sampling
+from flowtick.parameters import EMBEDDINGS, WRITING, Role, given, wants_caption, with_role, without
+from gateway.admission import caches, decoding, fields, guidance, images, prompts, sampling
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def admit(
     fields.check_known(request)
     # The thinker sees no images or caches: a pipeline that does writes about them itself.
     own = (request.image and "think" in pipeline.parameters) or request.HasField("past_key_values")
-    if thinker is None or method == "encode" or own:
+    if thinker is None or method in ("encode", "decode") or own:
         return _admit(method, request, pipeline, limits)
     if method == "generate" and request.modalities == ["text"]:
         answer = _admit(method, request, thinker, limits)
@@ -54,13 +54,18 @@ def _admit(method: str, asked: pb.Request, capabilities: pb.Capabilities, limits
     warnings += of_cache
     job = pb.Job(method=method, request=without(asked, *EMBEDDINGS))
     request = job.request
+    if method == "decode":
+        decoding.check(request, capabilities, limits)
+        return Admitted(job, warnings)
     sampling.infer_counts(request, limits)
-    images.check(asked, capabilities, limits)
+    images.check(method, asked, capabilities, limits)
     if method != "encode":
         images.fill_size(request, capabilities.input_images)
     fields.fill_defaults(method, request, capabilities)
     fields.check_ranges(request, capabilities, limits)  # a default, or a count that was inferred, may pass a limit too
     prompts.check(asked, job, capabilities, limits)
+    if asked.HasField("use_en_prompt") and not wants_caption(request):
+        warnings.append("use_en_prompt has no effect beside a prompt: it is the language of the model's own caption")
     if method == "encode":
         return Admitted(job, warnings)
     sampling.draw_seeds(request)

@@ -21,6 +21,7 @@ from flowtick.parameters import (
     WRITING,
     conditioning_names,
     given,
+    skipped_steps,
     takes_token_ids,
 )
 
@@ -66,6 +67,8 @@ def check_supported(method: str, request: pb.Request, capabilities: pb.Capabilit
     taken = {*capabilities.parameters, *UNIVERSAL}
     if not gated:
         taken |= {"prompt_ids", "negative_prompt_ids"}
+    if capabilities.input_images.sets_size:  # a result's parameters have them, and may be sent again
+        taken |= {"height", "width"}
     for name in given(request):
         if gated and name in ("prompt_ids", "negative_prompt_ids"):
             raise invalid(name, f"{pipeline} takes no token IDs; give text as {name.removesuffix('_ids')}")
@@ -144,6 +147,8 @@ def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Lim
         "flow_shift": (1 / _LARGEST_SCALE, _LARGEST_SCALE, ""),
         "num_frames": (1, capabilities.frames.most or math.inf, ""),
         "layers": (1, capabilities.frames.most or math.inf, ""),
+        "resolution": (capabilities.input_images.size_multiple, math.isqrt(limits.max_pixels), "--max-pixels"),
+        "strength": (1 / _LARGEST_SCALE, 1, ""),
         "fps": (1, _MOST_FPS, ""),
         "boundary_ratio": (0, 1, ""),
         "guidance_scale_2": (0, _LARGEST_SCALE, ""),
@@ -178,6 +183,8 @@ def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Lim
 def fill_defaults(method: str, request: pb.Request, capabilities: pb.Capabilities) -> None:
     defaults: dict[str, Any] = {"output_type": "png", "progress": True, "modalities": capabilities.modalities[:1]}
     defaults |= {field.name: value for field, value in capabilities.defaults.ListFields()}
+    if request.image:
+        defaults |= {field.name: value for field, value in capabilities.input_images.defaults.ListFields()}
     if method == "rollout" and defaults.get("solver") == "unipc":
         defaults["solver"] = "euler"
     skipped = {*given(request), "extra_args", *(name for name in defaults if method not in TABLE[name].methods)}
@@ -187,7 +194,8 @@ def fill_defaults(method: str, request: pb.Request, capabilities: pb.Capabilitie
         skipped.add("lora_scale")
     request.MergeFrom(pb.Request(**{name: value for name, value in defaults.items() if name not in skipped}))
     if request.sde_window_range and "sde_window_range" not in skipped:
-        request.sde_window_range[1] = min(request.sde_window_range[1], request.num_inference_steps)
+        ends = (end + skipped_steps(request) for end in defaults["sde_window_range"])
+        request.sde_window_range[:] = [min(end, request.num_inference_steps) for end in ends]
     for key, value in capabilities.defaults.extra_args.fields.items():
         if key not in request.extra_args.fields:
             request.extra_args.fields[key].CopyFrom(value)

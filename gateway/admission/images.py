@@ -12,17 +12,20 @@ from flowtick.options import Limits
 from flowtick.parameters import EMBEDDINGS, IMAGE_FORMATS, given
 
 
-def check(asked: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
+def check(method: str, asked: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
     """Only the headers are read."""
     rule = capabilities.input_images
     if capabilities.HasField("input_images"):
         _check_company(asked, rule)
+    if rule.redraws:
+        _check_redrawing(method, asked)
     pixels = 0
-    too_many = invalid(
-        "image",
-        f"the input images hold over {limits.max_image_pixels} pixels; scale them down, or raise --max-image-pixels",
-    )
-    for index, file in enumerate(asked.image):
+    files = [("image", f"number {index}", file) for index, file in enumerate(asked.image)]
+    if asked.HasField("mask_image"):
+        files.append(("mask_image", "the file", asked.mask_image))
+    for field, name, file in files:
+        problem = f"the input images hold over {limits.max_image_pixels} pixels"
+        too_many = invalid(field, f"{problem}; scale them down, or raise --max-image-pixels")
         try:
             with (
                 warnings.catch_warnings(action="ignore"),
@@ -32,26 +35,37 @@ def check(asked: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> N
         except Image.DecompressionBombError:
             raise too_many from None
         except (OSError, ValueError, SyntaxError):
-            raise invalid("image", f"number {index} cannot be read; give a PNG, JPEG or WebP file") from None
+            raise invalid(field, f"{name} cannot be read; give a PNG, JPEG or WebP file") from None
         pixels += width * height
         if pixels > limits.max_image_pixels:
             raise too_many
         if rule.max_aspect and max(width, height) > rule.max_aspect * min(width, height):
             remedy = f"crop it to an aspect ratio of at most {rule.max_aspect}"
-            raise invalid("image", f"number {index} is {width}×{height}; {remedy}")
+            raise invalid(field, f"{name} is {width}×{height}; {remedy}")
 
 
 def fill_size(request: pb.Request, rule: pb.InputImages) -> None:
     """A side that is unset is that of the last image, as the model reads it."""
-    if not (request.image and rule.pixels) or (request.HasField("height") and request.HasField("width")):
+    sized = request.HasField("height") and request.HasField("width")
+    if not (request.image and rule.pixels) or (sized and not rule.sets_size):
         return
     # Decoded, since a PNG may say after its pixels which way is up.
     last = images.decode(request.image[-1], f"image {len(request.image) - 1}")
-    width, height = images.scaled_size(last.size, rule)
-    if not request.HasField("width"):
-        request.width = width
-    if not request.HasField("height"):
-        request.height = height
+    for name, side in zip(
+        ("width", "height"), images.scaled_size(last.size, images.at_resolution(rule, request)), strict=True
+    ):
+        if name not in given(request):
+            setattr(request, name, side)
+        elif rule.sets_size and getattr(request, name) != side:
+            raise invalid(name, f"is {side} for this image at this resolution; leave it out, and give `resolution`")
+
+
+def _check_redrawing(method: str, asked: pb.Request) -> None:
+    if asked.image and method == "encode":
+        raise invalid("image", "is no part of this model's prompt; give it to generate or rollout")
+    for name in ("strength", "mask_image"):
+        if name in given(asked) and not asked.image:
+            raise invalid(name, "says how to redraw a picture; give that as `image`")
 
 
 def _check_company(asked: pb.Request, rule: pb.InputImages) -> None:

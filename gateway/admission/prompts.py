@@ -21,7 +21,9 @@ def check(asked: pb.Request, job: pb.Job, capabilities: pb.Capabilities, limits:
         forms = [name for name in all_forms if name in present]
         if len(forms) > 1:
             raise invalid(forms[1], f"was given with {forms[0]}; give the prompt in one form")
-        if not forms and side == "prompt" and "past_key_values" not in present:
+        if not forms and side == "prompt" and capabilities.input_images.captions:
+            job.request.prompt = ""
+        elif not forms and side == "prompt" and "past_key_values" not in present:
             offered = [name for name in all_forms if name in capabilities.parameters]
             raise invalid("prompt", f"is missing; give {' or '.join(offered)}")
         form = forms[0] if forms else ""

@@ -9,7 +9,7 @@ from flowtick import lossy, mp4, parameters, tensors
 from flowtick import v1 as pb
 from flowtick.errors import invalid
 from flowtick.options import Limits
-from flowtick.parameters import NEGATIVE, OUTPUTS, given, latent_shape, stop_step, wanted
+from flowtick.parameters import NEGATIVE, OUTPUTS, given, latent_shape, start_step, stop_step, wanted
 from gateway.admission import window
 from gateway.admission.prompts import finite_floats
 
@@ -48,7 +48,7 @@ def draw_seeds(request: pb.Request) -> None:
 
 
 def check(method: str, request: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
-    _check_size(request, capabilities, limits)
+    check_size(request, capabilities, limits)
     _check_schedule(request)
     if method == "rollout":
         if request.solver == "unipc":
@@ -59,7 +59,7 @@ def check(method: str, request: pb.Request, capabilities: pb.Capabilities, limit
         _check_latents(request, shape)
     elif request.start_step:
         raise invalid("start_step", "resumes a run; give the `latents` that it stopped with")
-    _check_result_size(method, request, capabilities, limits)
+    check_result_size(method, request, capabilities, limits)
 
 
 def idle_settings(method: str, asked: pb.Request, request: pb.Request, guided: bool) -> list[str]:
@@ -86,7 +86,7 @@ def idle_settings(method: str, asked: pb.Request, request: pb.Request, guided: b
     return warnings
 
 
-def _check_size(request: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
+def check_size(request: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
     side = capabilities.size_multiple or 1
     for name in ("height", "width"):
         if rest := (value := getattr(request, name)) % side:
@@ -127,6 +127,11 @@ def _check_schedule(request: pb.Request) -> None:
         raise invalid("stop_step", f"{stop} is past the schedule; give at most num_inference_steps, {steps}")
     if request.start_step and request.start_step >= stop:
         raise invalid("start_step", f"{request.start_step} leaves no step to run; give less than {stop}")
+    skipped = parameters.skipped_steps(request)
+    if request.HasField("start_step") and request.start_step < skipped:
+        raise invalid("start_step", f"strength leaves out the steps before {skipped}; give at least that")
+    if skipped and skipped >= stop:
+        raise invalid("stop_step", f"strength leaves out the steps before {skipped}; give more than that")
     if request.start_step and request.solver in ("dpm2", "unipc"):
         problem = f"{request.solver} needs the step before, so the halves would not equal the whole"
         raise invalid("start_step", f'{problem}; give both solver="euler"')
@@ -149,10 +154,10 @@ def _check_latents(request: pb.Request, shape: tuple[int, ...]) -> None:
     request.latents.CopyFrom(tensors.encode(latents.astype(np.float32, copy=False)))
 
 
-def _check_result_size(method: str, request: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
+def check_result_size(method: str, request: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
     latent_bytes = 4 * math.prod(latent_shape(capabilities, request))
     picture = math.prod(parameters.pixel_shape(capabilities, request))
-    states = stop_step(request) - request.start_step + 1
+    states = stop_step(request) - start_step(request) + 1
     steps = len(parameters.window(request))
     each = {
         "pixels": picture,

@@ -5,7 +5,7 @@ import math
 from flowtick import v1 as pb
 from flowtick.errors import invalid, quote
 from flowtick.options import Limits
-from flowtick.parameters import stop_step, window
+from flowtick.parameters import skipped_steps, start_step, stop_step, window
 
 # Below this, a step's noise is lost in the rounding of fp32 latents.
 _LEAST_NOISE = 1e-6
@@ -58,12 +58,12 @@ def _check_steps(request: pb.Request) -> None:
                 "sde_window_size", f"{request.sde_window_size} does not fit in steps [{low}, {high}); {remedy}"
             )
     else:
-        name, low, high = "sde_window_size", 0, request.num_inference_steps - 1
-        if not high:
+        name, low, high = "sde_window_size", skipped_steps(request), request.num_inference_steps - 1
+        if low == high:
             raise invalid(
-                "num_inference_steps", "one step leaves the default window empty; give more, or sde_steps=[0]"
+                "num_inference_steps", f"one step leaves the default window empty; give more, or sde_steps=[{low}]"
             )
-    start, stop = request.start_step, stop_step(request)
+    start, stop = start_step(request), stop_step(request)
     if low < start or high > stop:
         raise invalid(
             name,

@@ -79,10 +79,11 @@ def test_a_tree_with_a_short_tail_equals_its_leaves_computed_whole_in_one_call_f
 def test_alone_and_in_a_crowd_are_the_same_bits(served):
     local, side = served.local, served.local.capabilities.size_multiple
     local.load_adapter("a", get_peft_model_state_dict(served.policy()), alpha=5)
+    wider = {"width": 5 * side} if "width" in served.plain else {"image": picture(70, 26)}
     requests = [
         served.guided | WINDOW | {"num_outputs_per_prompt": 2},
         served.guided | WINDOW | {"prompt": LONGER, "adapter": "a", "sde_branches": [1, 2]},
-        served.plain | {"num_inference_steps": 3, "width": 5 * side, "adapter": "a", "lora_scale": 0.5},
+        served.plain | wider | {"num_inference_steps": 3, "adapter": "a", "lora_scale": 0.5},
     ]
     requests = [request | {"seed": seed} for seed, request in enumerate(requests)]
     alone = [local.rollout(**request) for request in requests]
@@ -174,6 +175,12 @@ def test_the_last_preview_is_the_picture(served):
     assert grey_levels_apart(last, picture) <= 1 < grey_levels_apart(first, picture)
 
 
+def test_decoding_a_results_latents_gives_its_pixels(any_served):
+    result = any_served.local.rollout(**any_served.plain, **WINDOW, seeds=[0, 1], outputs=["latents", "pixels"])
+    size = {name: result.parameters[name] for name in ("height", "width")}
+    assert np.array_equal(any_served.local.decode(result.latents, **size).pixels, result.pixels)
+
+
 def test_what_a_family_does_not_advertise_is_refused_by_name(any_served):
     values = {"guidance_scale": 9.0, "true_cfg_scale": 2.0, "cfg_normalize": True, "img_cfg_scale": 2.0, "think": True}
     values |= {"t5_prompt_ids": [1], "pooled_prompt_embeds": np.ones(3), "negative_prompt": "a"}
@@ -203,8 +210,8 @@ def test_every_advertised_field_changes_the_result(any_served):
     # The field's new value, and what it needs beside it.
     changes = {
         "max_sequence_length": (2, {}),
-        "height": (base["height"] + side, {}),
-        "width": (base["width"] + side, {}),
+        "height": (made.parameters["height"] + side, {}),
+        "width": (made.parameters["width"] + side, {}),
         "num_inference_steps": (4, {}),
         "sigmas": ([0.9, 0.5, 0.3], {}),
         "flow_shift": (7.0, {}),
@@ -241,6 +248,9 @@ def test_every_advertised_field_changes_the_result(any_served):
     pictures = pictures if isinstance(pictures, list) else [pictures]
     if "image" in served.parameters:
         changes["image"] = ([picture(50, 26, seed=1), *pictures[1:]], {})
+    if served.input_images.redraws:
+        redrawn = {"image": picture(50, 26), "strength": 1.0}
+        changes |= {"strength": (0.5, redrawn), "mask_image": (picture(8, 8), redrawn)}
     if pictures:
         changes["max_sequence_length"] = (made.prompt_embeds.shape[1] - 2, {})
     changes |= any_served.family.changes

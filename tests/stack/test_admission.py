@@ -45,7 +45,7 @@ BAD = [
     ("guidance_scale", {"guidance_scale": 1.5}),
     ("think", {"think": True}),
     ("modalities", {"modalities": ["text"]}),
-    ("image", {"image": np.zeros((8, 8, 3), np.uint8)}),
+    ("image", {"image": [np.zeros((8, 8, 3), np.uint8)] * 2}),
     ("output_type", {"output_type": "gif"}),
     ("outputs", {"outputs": ["all_logprobs"]}),
     ("sde_type", {"sde_type": "ode"}),

@@ -65,6 +65,17 @@ FAMILIES = {
         TRUE_CFG,
         variant=True,
     ),
+    "qwen_image_layered": Family(
+        _of(made.qwen_image_layered),
+        {"image": picture(50, 26, mode="RGBA"), "resolution": made.SIDE, "layers": 2},
+        TRUE_CFG,
+        changes={
+            "layers": (1, {}),
+            "resolution": (32, {}),
+            "cfg_normalize": (True, {}),
+            "use_en_prompt": (True, {"prompt": None, "max_sequence_length": 40}),
+        },
+    ),
     "qwen_image_21": Family(_of(made.qwen_image_21), {"height": 32, "width": 64}, TRUE_CFG),
     "sd3.5": Family(_of(made.sd3), SMALL, CFG, NO_CFG),
     "sd3 without T5": Family(
@@ -146,6 +157,8 @@ def _scaled_down(kind):
 
     class ScaledDown(kind):
         def __call__(self, **keywords):
+            if "resolution" in keywords:  # of which it takes only 640 and 1024
+                keywords["resolution"] = keywords["resolution"] * 1024 // made.SIDE
             share = (made.SIDE / 1024) ** 2
             with mock.patch.object(module, "calculate_dimensions", lambda area, ratio: original(area * share, ratio)):
                 return super().__call__(**keywords)

@@ -58,10 +58,19 @@ class Local:
     def encode(self, prompt=None, **parameters):
         return self._result(self.start("encode", prompt=prompt, **parameters), {})
 
+    def decode(self, latents, **parameters):
+        return self.finish([self.start("decode", latents=latents, **parameters)])[0]
+
     @torch.no_grad()
     def start(self, method, **parameters):
         admitted = admit(method, build(parameters), self.capabilities, None, Limits())
         message, warnings = admitted.job, admitted.warnings
+        if method == "decode":
+            job = Job(message.request, method)
+            self.half.memory(job)
+            return Started(message, warnings, self.half.start(job))
+        if steps := self.encoder.caption(Job(message.request, method)):
+            message.request.prompt = list(steps)[-1].text
         for prefix, prompt in self.encoder.prompts(Job(message.request, method), warnings).items():
             for name, tensor in self.encoder.encode(prompt).items():
                 message.conditioning[prefix + name].CopyFrom(tensors.encode(tensors.as_array(tensor)))

@@ -237,7 +237,7 @@ def advanced():
         ({"prompt_ids": [ids(RED)] * 2, "negative_prompt_ids": [ids("")] * 3}, {}, "negative_prompt_ids"),
         ({"prompt": RED, "negative_prompt_ids": [ids("")] * 2}, {}, "negative_prompt_ids"),
         ({"prompt": RED, "multi_modal_data": {"video": [0]}}, {}, "multi_modal_data"),
-        ({"prompt": RED, "multi_modal_data": {"image": Image.new("RGB", (8, 8))}}, {}, "image"),
+        ({"prompt": RED, "multi_modal_data": {"image": [Image.new("RGB", (8, 8))] * 2}}, {}, "image"),
         ({"prompt": RED, "model_intermediate_buffer": {"a": 1}}, {}, "model_intermediate_buffer"),
         ({"prompt": RED, "additional_information": {"speaker": "a"}}, {}, "speaker"),
     ],

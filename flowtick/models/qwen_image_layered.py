@@ -1,0 +1,122 @@
+"""Qwen-Image-Layered: an image in, and RGBA layers out.
+
+A sample is the whole picture and then each layer, one's tokens after another's. The input's latents follow it through
+the transformer. The text encoder sees the image only to write a prompt for a request that has none.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from flowtick import images
+from flowtick import v1 as pb
+from flowtick.device import Placement
+from flowtick.models import qwen_vl
+from flowtick.models.base import Caption, FlowModel, Inputs, pack
+from flowtick.models.qwen_image import QwenImage
+from flowtick.models.qwen_image_edit import encode_frame
+
+_RESOLUTION = 640
+_CAPTION_TOKENS = 512
+# The transformer has 4096 positions, in which the layers come before the prompt's tokens.
+_MOST_LAYERS = 1024
+_MOST_TOKENS = 1024
+# The tokens of a picture for which the schedule's `mu` is 1.
+_BASE_TOKENS = 256
+
+
+class QwenImageLayered(QwenImage):
+    pipeline = "QwenImageLayeredPipeline"
+    lora_loader = "QwenImageLoraLoaderMixin"
+    encoder_parts = ("tokenizer", "processor", "text_encoder", "vae")
+
+    def describe(self) -> pb.Capabilities:
+        served = super().describe()
+        served.parameters.extend(["image", "layers", "resolution", "use_en_prompt"])
+        served.input_images.CopyFrom(
+            pb.InputImages(
+                fewest=1, most=1, pixels=_RESOLUTION**2, size_multiple=32, max_aspect=100, sets_size=True, captions=True
+            )
+        )
+        served.frames.CopyFrom(pb.Frames(count="layers", stride=1, hidden=1, most=_MOST_LAYERS))
+        served.picture_channels = self.vae_config.get("input_channels", 3)
+        served.conditioning.update(image_latents=served.latent_channels, image_grids=2)
+        served.max_sequence_length = _MOST_TOKENS
+        served.defaults.CopyFrom(
+            pb.Request(
+                layers=4,
+                resolution=_RESOLUTION,
+                use_en_prompt=False,
+                num_inference_steps=50,
+                true_cfg_scale=4.0,
+                cfg_normalize=False,
+                max_sequence_length=512,
+            )
+        )
+        return served
+
+    @property
+    def language_model(self) -> Any:
+        return self.parts["text_encoder"].model.language_model
+
+    def example_prompt(self, described: pb.Capabilities) -> dict[str, Tensor]:
+        image = {"image_latents": torch.ones(1, 6, described.latent_channels), "image_grids": torch.tensor([[[2, 3]]])}
+        return super().example_prompt(described) | image
+
+    def count_parameters(self, name: str) -> int:
+        return 0 if name == "processor" else FlowModel.count_parameters(self, name)
+
+    def load_part(self, name: str, placement: Placement) -> Any:
+        if name == "processor":
+            return qwen_vl.Processor(self.checkpoint.path / name)
+        return FlowModel.load_part(self, name, placement)
+
+    def read_images(self, request: pb.Request, warnings: list[str]) -> list[Image.Image]:
+        rule = images.at_resolution(self.describe().input_images, request)
+        return [images.scale(images.decode(file, "image 0"), rule) for file in request.image]
+
+    def caption(self, pictures: Sequence[Image.Image], request: pb.Request, device: torch.device) -> Iterator[Caption]:
+        from diffusers import QwenImageLayeredPipeline
+
+        # The instructions are attributes of the stock pipeline, which needs no weights to have them.
+        stock = QwenImageLayeredPipeline(*[None] * 6)
+        instruction = stock.image_caption_prompt_en if request.use_en_prompt else stock.image_caption_prompt_cn
+        processor = self.parts["processor"]
+        tokens = processor.about(instruction, np.asarray(pictures[0]))
+        return qwen_vl.write(self.parts["text_encoder"], processor, tokens, _CAPTION_TOKENS, device)
+
+    def encode_images(self, pictures: Sequence[Image.Image], device: torch.device) -> dict[str, Tensor]:
+        latents = encode_frame(self.parts["vae"], pictures[0], device)
+        return {"latents": pack(latents)[None], "grids": torch.tensor([[latents.shape[1:]]]) // 2}
+
+    def noise(self, generator: torch.Generator, shape: tuple[int, ...], height: int, width: int) -> Tensor:
+        stride = self.vae_stride
+        drawn = torch.randn(shape, generator=generator).view(-1, shape[1] // 4, height // stride, width // stride)
+        return torch.cat([pack(frame) for frame in drawn])
+
+    def mu(self, tokens: int, steps: int) -> float:
+        return math.sqrt(tokens / _BASE_TOKENS)
+
+    @classmethod
+    def velocity(cls, transformer: Any, inputs: Inputs) -> Tensor:
+        latents = torch.cat([inputs.latents, inputs.prompt["image_latents"]], 1)
+        rows, columns = inputs.prompt["image_grids"][0, 0].tolist()
+        return transformer(
+            hidden_states=latents,
+            timestep=inputs.sigmas,
+            encoder_hidden_states=inputs.prompt["prompt_embeds"],
+            encoder_hidden_states_mask=inputs.mask,
+            img_shapes=[[(1, rows, columns)] * (latents.shape[1] // (rows * columns))] * len(latents),
+            additional_t_cond=latents.new_zeros(len(latents), dtype=torch.long),  # RGBA, rather than RGB
+            return_dict=False,
+        )[0][:, : inputs.latents.shape[1]]
+
+    def decode_frames(self, latents: Tensor, height: int, width: int) -> Iterator[Sequence[Tensor]]:
+        _, *layers = latents.split(height * width // (2 * self.vae_stride) ** 2)
+        for layer in layers:
+            yield [self.decode(layer, height, width)]
