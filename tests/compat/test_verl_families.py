@@ -1,10 +1,12 @@
 """verl-omni's SD3.5 and Qwen-Image-Edit recipes: what its agent loop sends, and what its training adapters read."""
 
 import asyncio
+import itertools
 import json
 import subprocess
 import sys
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -119,3 +121,41 @@ def test_a_batch_job_of_edits_saves_rollouts_that_train(edit, tmp_path):
     assert_same_bits(saved, live)
     assert saved.pixels.shape == (2, 32, 96, 3) and saved.tensors["image_latents"].shape == (1, 12, 64)
     assert training.drift(stock.transformer, saved) < 1e-5
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["wan 2.2 5b", "wan 2.1 with euler"])
+def test_wans_dance_grpo_recipe_gives_its_trainer_the_same_log_probs(family, tmp_path):
+    served = Served(FAMILIES[family], tmp_path / "model")
+    server = RolloutServer(InProcess(served.local), algorithm="dance_grpo")
+    recipe = THEIRS | {"true_cfg_scale": 5.0, "guidance_scale": 5.0, "num_frames": 8, "max_sequence_length": 1024}
+    recipe |= {"num_inference_steps": 10, "noise_level": 1.2, "sde_type": "dance_sde", "sde_window_range": [0, 2]}
+
+    def generate(ids=(11, 12, 2), **changes):
+        with pytest.warns(UserWarning, match="8 makes 9 frames"):
+            return asyncio.run(server.generate(list(ids), recipe | changes, "a", negative_prompt_ids=[2]))
+
+    output = generate()
+    found = output.extra_fields
+    assert output.diffusion_output.shape == (3, 9, 32, 64) and found["prompt_embeds"].shape == (1024, 16)
+    # Its trainer finds each step by an equal timestep, in the schedule that it makes for itself.
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler.from_config(served.stock.scheduler.config)
+    plain = torch.from_numpy(np.linspace(1, 0, 11)).float()[:10]
+    scheduler.set_timesteps(10, sigmas=(5 * plain / (1 + 4 * plain)).numpy())
+    assert torch.equal(found["all_timesteps"], scheduler.timesteps[:2])
+    for step, (before, after) in enumerate(itertools.pairwise(found["all_latents"])):
+        positive, negative = (
+            served.stock.transformer(before[None], found["all_timesteps"][step, None], found[name][None]).sample[0]
+            for name in ("prompt_embeds", "negative_prompt_embeds")
+        )
+        velocity = negative + 5 * (positive - negative)
+        mean, std = reference.sde_step(before, velocity, scheduler.sigmas, step, "dance_sde", 1.2)
+        log_prob = torch.distributions.Normal(mean, std).log_prob(after).mean()
+        torch.testing.assert_close(output.log_probs[step], log_prob, atol=1e-5, rtol=0)
+    quick = {"num_inference_steps": 2, "max_sequence_length": 8}
+    others = [generate(**quick | changes) for changes in ({"seed": 8}, {"global_steps": 4}, {"ids": [13, 2]})]
+    same_start = [torch.equal(other.extra_fields["all_latents"][0], found["all_latents"][0]) for other in others]
+    assert same_start == [True, False, False]
+    assert generate(**quick, noise_level=0.0, logprobs=False).log_probs is None
+    with refused("true_cfg_scale", "guidance_scale"):
+        asyncio.run(server.generate([11], recipe | {"true_cfg_scale": 1.0}, "a"))

@@ -9,7 +9,7 @@ from flowtick.errors import invalid, quote
 
 # Those that train on finished latents sample without noise.
 NOISELESS = ("diffusion_nft", "dpo")
-ALGORITHMS = ("flow_grpo", "mix_grpo", *NOISELESS)
+ALGORITHMS = ("flow_grpo", "mix_grpo", "dance_grpo", *NOISELESS)
 _EXPLORING = ("noise_level", "sde_type", "sde_window_size", "sde_window_range", "logprobs")
 _SAME = (
     *("height", "width", "num_inference_steps", "sigmas", "true_cfg_scale", "guidance_scale", "max_sequence_length"),
@@ -43,7 +43,7 @@ def keywords(
     if not isinstance(sampling_params, Mapping):
         raise invalid("sampling_params", f"must be a dict, not {quote(sampling_params)}")
     given = {name: _plain(value) for name, value in sampling_params.items() if value is not None}
-    # The trainer's step says when the request was made, and only MixGRPO samples by it.
+    # The trainer's step says when the request was made, and only MixGRPO and DanceGRPO sample by it.
     step = given.pop("global_steps", 0)
     if algorithm == "mix_grpo":
         _place_window(given, step)
@@ -51,6 +51,9 @@ def keywords(
     if output_type not in _OUTPUT_TYPES:
         raise invalid("output_type", f'must be "image", "latent" or "both", not {quote(output_type)}')
     found: dict[str, Any] = {"output_type": _OUTPUT_TYPES[output_type], "logprobs": False, "max_sequence_length": 512}
+    if algorithm == "dance_grpo":
+        given.pop("frame_rate", None)  # which is only for the files that the trainer writes
+        found["num_frames"] = given.pop("num_frames", None)
     idle = _IDLE | {name: _plain(value) for name, value in (defaults or {}).items() if value is not None}
     for name, value in given.items():
         if name in _SAME:

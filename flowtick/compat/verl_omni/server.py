@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 from flowtick import v1 as pb
 from flowtick.client.aio import AsyncClient
-from flowtick.compat.verl_omni import fields, sampling
+from flowtick.compat.verl_omni import dance, fields, sampling
 from flowtick.errors import Error
 
 ADAPTER = "verl"
@@ -26,7 +26,7 @@ ADAPTER = "verl"
 class Output:
     """The fields of verl-omni's DiffusionOutput."""
 
-    diffusion_output: torch.Tensor  # uint8 [3, H, W], or fp32 latents [T, C]; empty if aborted
+    diffusion_output: torch.Tensor  # uint8 [3, H, W] or [3, frames, H, W], or a sample's fp32 latents; empty if aborted
     log_probs: torch.Tensor | None = None  # [W]
     stop_reason: str | None = None  # "completed" or "aborted"
     num_preempted: int | None = None
@@ -76,12 +76,13 @@ class RolloutServer:
     ) -> Any:
         """One rollout. `others` are its `image_data`, its `extra_prompt_ids` and their negative twin."""
         asked = sampling.keywords(sampling_params, self._algorithm, self._defaults)
-        both = sampling_params.get("output_type") == "both"
         sent = {"prompt_ids": prompt_ids, "prompt_mask": prompt_mask, "negative_prompt_ids": negative_prompt_ids}
         while not self._admitting.is_set():
             await self._admitting.wait()
         began = self.global_steps
-        task = asyncio.create_task(self._rollout(sent | others, asked | {"priority": priority or None}, both))
+        task = asyncio.create_task(
+            self._rollout(sent | others, asked | {"priority": priority or None}, sampling_params)
+        )
         self._running[task] = request_id
         try:
             # Unlike awaiting the task, this tells an abort, which cancels it, from a cancel of this call.
@@ -96,12 +97,15 @@ class RolloutServer:
             )
         return task.result()
 
-    async def _rollout(self, sent: Mapping[str, Any], asked: dict[str, Any], both: bool) -> Any:
+    async def _rollout(self, sent: Mapping[str, Any], asked: dict[str, Any], theirs: Mapping[str, Any]) -> Any:
         if self._capabilities is None:
             self._capabilities = await self.client.capabilities()
         served = self._capabilities
         request = fields.prompts(sent, served) | asked | sampling.scales(asked, served)
-        if both or self._algorithm in sampling.NOISELESS:
+        if self._algorithm == "dance_grpo":
+            trainers = {"true_cfg_scale": asked.get("true_cfg_scale", 1)}
+            request |= dance.changes(request | trainers, theirs.get("global_steps"), served)
+        if theirs.get("output_type") == "both" or self._algorithm in sampling.NOISELESS:
             request["outputs"] = fields.outputs(request, self._algorithm, served)
         adapter, version = self._adapter, self._version
         result = await self.client.rollout(**request, adapter=adapter)
@@ -114,7 +118,7 @@ class RolloutServer:
         own = {name: tensor[0] for name, tensor in result.torch().items()}
         versions = {"global_steps": self._steps_at(version), "weights_version": result.weights_version}
         return self.output_class(
-            diffusion_output=own["pixels"].permute(2, 0, 1).contiguous() if "pixels" in own else own["latents"],
+            diffusion_output=own["pixels"].movedim(-1, 0).contiguous() if "pixels" in own else own["latents"],
             log_probs=own.get("all_log_probs"),
             stop_reason="completed",
             extra_fields=fields.extra(result, own, self._algorithm, served) | versions,

@@ -3,8 +3,10 @@
 import contextlib
 import threading
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 from vllm_omni.lora.request import LoRARequest
 from vllm_omni.outputs import OmniRequestOutput
@@ -33,6 +35,8 @@ class Omni:
         for prompt in forms.each(prompts):
             for own in forms.requests(prompt, takes_token_ids(capabilities)):
                 extra_args = own.pop("extra_args", None)
+                if sampling.is_video(capabilities) and own.get("modalities") == ["video"]:
+                    del own["modalities"]
                 sources.append(prompt)
                 requests.append(sampling.with_extra_args(shared | own, params.extra_args, extra_args))
         if params.lora_request is not None:
@@ -93,12 +97,14 @@ def _output(index: int, prompt: Any, result: Result, conditioning: list[str]) ->
         extras["metadata"] = {"prompt_embeddings": embeddings}
     if result.text is not None:
         extras["text"] = result.text
-    as_latents = asked["output_type"] == "latent" and "latents" in tensors
+    if "fps" in asked:
+        extras["fps"] = asked["fps"]
+        extras.setdefault("metadata", {})["video"] = {"fps": asked["fps"]}
     decoded = tensors.get("trajectory_decoded")
     return OmniRequestOutput.from_diffusion(
         request_id=f"{index}_{result.request_id}",
         prompt=prompt,
-        images=[tensors["latents"]] if as_latents else result.images,
+        images=_media(result, tensors),
         latents=tensors.get("latents"),
         trajectory_latents=tensors.get(f"{prefix}_latents"),
         trajectory_timesteps=tensors.get(f"{prefix}_timesteps"),
@@ -106,9 +112,18 @@ def _output(index: int, prompt: Any, result: Result, conditioning: list[str]) ->
         trajectory_decoded=None if decoded is None else list(decoded),
         multimodal_output=extras,
         custom_output={"flowtick": result},
-        final_output_type=asked["modalities"][0],
+        final_output_type="video" if "fps" in asked else asked["modalities"][0],
         metrics={"image_num": len(result.seeds)}
-        | {name: asked.get(name) for name in ("width", "height", "num_inference_steps")},
+        | {name: asked.get(name) for name in ("width", "height", "num_inference_steps", "resolution")},
         stage_durations=result.stage_durations,
         peak_memory_mb=result.peak_memory_mb,
     )
+
+
+def _media(result: Result, tensors: Mapping[str, Any]) -> list[Any]:
+    output_type = result.parameters["output_type"]
+    if output_type == "latent" and "latents" in tensors:
+        return [tensors["latents"]]
+    if output_type == "np" and "pixels" in tensors:
+        return [result.pixels / np.float32(255)]
+    return result.images

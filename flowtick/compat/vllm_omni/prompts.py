@@ -55,8 +55,8 @@ def _fields(prompt: Any) -> dict[str, Any]:
     if unknown := [name for name in fields if name not in _KEYS]:
         raise invalid(str(unknown[0]), f"is not supported in a prompt; use only {', '.join(_KEYS)}")
     media = _mapping("multi_modal_data", fields.pop("multi_modal_data", {}))
-    if others := sorted(media.keys() - {"image"}):
-        raise invalid("multi_modal_data", f"{quote(others[0])} is not supported; give only an image")
+    if others := sorted(media.keys() - {"image", "mask_image"}):
+        raise invalid("multi_modal_data", f"{quote(others[0])} is not supported; give only image and mask_image")
     return fields | media
 
 

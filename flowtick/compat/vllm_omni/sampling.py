@@ -15,11 +15,13 @@ from flowtick.parameters import FIELDS, PROMPTS
 _SAME = (
     *("height", "width", "num_inference_steps", "sigmas", "true_cfg_scale", "cfg_normalize", "guidance_scale"),
     *("max_sequence_length", "num_outputs_per_prompt", "seed", "latents", "lora_scale"),
-    *("return_trajectory_latents", "return_trajectory_decoded"),
+    *("return_trajectory_latents", "return_trajectory_decoded", "strength"),
+    *("num_frames", "fps", "boundary_ratio", "guidance_scale_2", "layers", "resolution", "use_en_prompt"),
 )
 _TRANSLATED = ("generator", "output_type", "extra_args", "lora_request", "guidance_scale_provided")
 # Values besides the default that ask for what flowtick does anyway.
 _HONOURED = {"generator_device": "cpu", "quality": "lossless", "need_kv_receive": False, "save_output": False}
+_HONOURED |= {"guidance_scale_2_provided": True}
 _OUTPUT_TYPES = {None: "pil", "pil": "pil", "image": "pil", "latent": "latent"}
 
 
@@ -28,7 +30,8 @@ def keywords(params: OmniDiffusionSamplingParams, capabilities: pb.Capabilities)
     blank = OmniDiffusionSamplingParams()
     # vllm-omni's own requests fill in the second guidance scale from the first.
     honoured = _HONOURED | {"guidance_scale_2": params.guidance_scale}
-    found = {}
+    # Its Wan takes the default of one frame at its word.
+    found = {"num_frames": params.num_frames} if is_video(capabilities) else {}
     for field in dataclasses.fields(params):
         value, default = getattr(params, field.name), getattr(blank, field.name, None)
         if field.name in _TRANSLATED or _equal(value, default) or _equal(value, honoured.get(field.name)):
@@ -38,11 +41,18 @@ def keywords(params: OmniDiffusionSamplingParams, capabilities: pb.Capabilities)
         found[field.name] = value
     if "guidance_scale" not in capabilities.parameters and _equal(params.guidance_scale, 1):  # no guidance
         del found["guidance_scale"]
-    if not isinstance(params.output_type, str | None) or params.output_type not in _OUTPUT_TYPES:
-        raise invalid("output_type", f'must be "pil" or "latent", not {quote(params.output_type)}')
+    if isinstance(params.fps, float) and params.fps.is_integer():
+        found["fps"] = int(params.fps)
+    output_types = _OUTPUT_TYPES | ({None: "np", "np": "np"} if is_video(capabilities) else {})
+    if not isinstance(params.output_type, str | None) or params.output_type not in output_types:
+        raise invalid("output_type", f'must be "pil", "latent" or, for video, "np"; not {quote(params.output_type)}')
     if params.generator is not None:
         found = found | {"seed": None} | _seeds(params.generator, params.num_outputs_per_prompt)
-    return found | {"output_type": _OUTPUT_TYPES[params.output_type]}
+    return found | {"output_type": output_types[params.output_type]}
+
+
+def is_video(capabilities: pb.Capabilities) -> bool:
+    return "fps" in capabilities.parameters
 
 
 def with_extra_args(request: dict[str, Any], *layers: Any) -> dict[str, Any]:

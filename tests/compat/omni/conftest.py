@@ -11,6 +11,12 @@ import flowtick
 
 ROOT = Path(__file__).parents[3]
 collect_ignore_glob = [] if importlib.util.find_spec("vllm_omni") else ["*"]
+WRITE = """
+import pathlib, sys
+from tools import random_families as made
+made.write(pathlib.Path(sys.argv[1], "wan"), made.wan, two=True)
+made.write(pathlib.Path(sys.argv[1], "layered"), made.qwen_image_layered)
+"""
 
 
 @contextlib.contextmanager
@@ -31,11 +37,14 @@ def connect(process):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def stacks():
+def stacks(tmp_path_factory):
     """All at once and first of all, so that they warm up while vllm-omni's pipeline is imported."""
     models = ("demo", ROOT / "tests/data/sensenova/model", ROOT / "tests/data/flux_format_1/model")
+    folder = tmp_path_factory.mktemp("random")
     with contextlib.ExitStack() as running:
-        yield [running.enter_context(launched(model)) for model in models]
+        started = [running.enter_context(launched(model)) for model in models]
+        subprocess.run([ROOT / ".venv/bin/python", "-c", WRITE, folder], cwd=ROOT, check=True)
+        yield started + [running.enter_context(launched(folder / name)) for name in ("wan", "layered")]
 
 
 @pytest.fixture(scope="module")
@@ -53,4 +62,16 @@ def sensenova(stacks):
 @pytest.fixture(scope="module")
 def flux(stacks):
     with connect(stacks[2]) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="module")
+def wan(stacks):
+    with connect(stacks[3]) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="module")
+def layered(stacks):
+    with connect(stacks[4]) as connected:
         yield connected

@@ -287,3 +287,38 @@ def test_a_familys_own_tensors_come_back_and_can_be_sent_as_a_batch(flux):
     batch = {name: torch.cat([first[name], second[name]]) for name in first}
     for again, output in zip(omni.generate(batch, same), outputs, strict=True):
         assert torch.equal(again.trajectory_latents, output.trajectory_latents)
+
+
+def test_each_prompt_gets_its_own_clips_in_vllm_omnis_form(wan):
+    same = {"height": 16, "width": 32, "num_inference_steps": 3, "seed": 0, "num_outputs_per_prompt": 2}
+    same |= {"num_frames": 5, "boundary_ratio": 0.95, "guidance_scale": 4.0, "guidance_scale_2": 2.0}
+    prompts = [RED, {"prompt": BLUE, "modalities": ["video"]}]
+    outputs = Omni(wan).generate(prompts, OmniDiffusionSamplingParams(**same, fps=8.0, guidance_scale_2_provided=True))
+    for output, prompt in zip(outputs, (RED, BLUE), strict=True):
+        (clips,) = output.images
+        assert clips.dtype == np.float32 and np.array_equal((clips * 255).round(), wan.generate(prompt, **same).pixels)
+        assert (output.final_output_type, output.multimodal_output["fps"]) == ("video", 8)
+    (still,) = Omni(wan).generate(RED, params(output_type="pil"))
+    assert [[frame.size for frame in clip] for clip in still.images] == [[(48, 32)]]
+    for name, value in (("fps", 23.976), ("num_frames", 8)):
+        with refused(name):
+            Omni(wan).generate(RED, params(**{name: value}))
+
+
+def test_each_image_gets_its_own_layers_and_caption(layered):
+    same = {"layers": 2, "resolution": 32, "num_inference_steps": 2, "seed": 0, "num_outputs_per_prompt": 2}
+    same |= {"use_en_prompt": True}
+    photo = Image.new("RGBA", (40, 40), "red")
+    prompts = [{"multi_modal_data": {"image": photo}}, {"prompt": RED, "multi_modal_data": {"image": photo.rotate(45)}}]
+    captioned, told = Omni(layered).generate(prompts, OmniDiffusionSamplingParams(**same | {"use_en_prompt": False}))
+    assert np.shape(told.images) == (2, 2, 32, 32, 4) and "text" not in told.multimodal_output
+    assert np.array_equal(told.images, layered.generate(RED, image=photo.rotate(45), **same).pixels)
+    (english,) = Omni(layered).generate(prompts[0], OmniDiffusionSamplingParams(**same))
+    assert english.multimodal_output["text"] == layered.encode(image=photo, resolution=32, use_en_prompt=True).text
+    assert english.multimodal_output["text"] != captioned.multimodal_output["text"]
+
+
+def test_strength_and_a_mask_redraw_an_image(omni, client):
+    media = {"image": Image.new("RGB", (48, 32), "red"), "mask_image": Image.linear_gradient("L").resize((48, 32))}
+    (output,) = omni.generate({"prompt": BLUE, "multi_modal_data": media}, params(strength=0.9))
+    assert np.array_equal(output.latents, client.generate(BLUE, **SMALL, **media, strength=0.9).latents)
