@@ -211,7 +211,7 @@ class AdapterOptions(Options):
         for entry in self.adapter if isinstance(self.adapter, list | tuple) else [self.adapter]:
             name, _, source = entry.partition("=") if isinstance(entry, str) else ("", "", "")
             if not (name and source):
-                raise invalid("adapter", f"must be NAME=PATH, such as style=out/adapter, not {quote(entry)}")
+                raise invalid("adapter", f"must be NAME=PATH, such as style=out/lora, not {quote(entry)}")
             if name in sources:
                 raise invalid("adapter", f"{quote(name)} is given twice; give each adapter its own name")
             sources[name] = source

@@ -8,7 +8,7 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from flowtick import parameters
 from flowtick import v1 as pb
-from flowtick.http.fields import OWN
+from flowtick.http import fields
 
 _HELP = json.loads((Path(pb.__file__).parent / "request_help.json").read_text(encoding="utf-8"))
 _CHOICES = {"sde_type": parameters.SDE_TYPES, "solver": parameters.SOLVERS}
@@ -24,8 +24,8 @@ _TYPES = {
 
 
 def describe(served: pb.Capabilities) -> dict[str, Any]:
-    defaults = parameters.keywords(served.defaults)
-    taken = [name for name in (*OWN, "image", "mask_image") if name in (*served.parameters, *defaults)]
+    defaults = fields.defaults(served, edit=False)
+    taken = [name for name in (*fields.OWN, "image", "mask_image") if name in (*served.parameters, *defaults)]
     # `adapter` and `lora_scale` take the lists too.
     taken = [name for name in taken if name not in parameters.PLURALS.values()]
     return {
@@ -37,6 +37,7 @@ def describe(served: pb.Capabilities) -> dict[str, Any]:
         "size_multiple": served.size_multiple,
         "needs_image": served.input_images.fewest > 0,
         "parameters": {name: _parameter(name, defaults.get(name)) for name in taken},
+        "edit_defaults": parameters.keywords(served.input_images.defaults),
         "limits": dict(sorted(served.limits.items())),
     }
 

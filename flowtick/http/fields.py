@@ -12,14 +12,14 @@ from flowtick import v1 as pb
 from flowtick.errors import invalid, quote
 from flowtick.http import uploads
 from flowtick.http.bodies import FormText
-from flowtick.parameters import BULKY, FIELDS, ROLLOUT_ONLY, TABLE, Role, with_role
+from flowtick.parameters import BULKY, FIELDS, ROLLOUT_ONLY, TABLE, Role, keywords, with_role
 
 _FORMATS = ("png", "jpeg", "webp")
 _MAX_PARTIAL_IMAGES = 3
-# flowtick's parameters that mean the same here. The others are tensors or files, or ask for something but pictures.
-OWN = tuple(
-    name for name in FIELDS if name not in {*BULKY, *with_role(Role.HAND_OFF), "output_type", "outputs", "modalities"}
-)
+# Tensors, and parameters that ask for something other than pictures.
+_UNSERVED = {*BULKY, *with_role(Role.HAND_OFF), "output_type", "outputs", "modalities", "text_logprobs", "fps"}
+# flowtick's parameters that mean the same here.
+OWN = tuple(name for name in FIELDS if name not in _UNSERVED)
 # OpenAI's settings that no model here has: the values that ask for nothing, and what to do in place of the others.
 _IDLE = {
     "quality": (("auto", "standard"), "set num_inference_steps"),
@@ -71,7 +71,7 @@ def read(given: dict[str, Any], capabilities: pb.Capabilities, edit: bool) -> Or
         order.set("num_outputs_per_prompt", given["n"], "n")
     _read_size(order, _text("size", given.get("size", "auto")))
     _read_format(order, given)
-    _read_delivery(order, given, capabilities)
+    _read_delivery(order, given, capabilities, edit)
     for name, (neutral, remedy) in _IDLE.items():
         if name in given and given[name] not in neutral:
             order.warnings.append(f"{name} has no effect here; {remedy}")
@@ -155,7 +155,7 @@ def _read_format(order: Order, given: dict[str, Any]) -> None:
     order.set("output_type", order.output_format if order.quality is None else "png", "output_format")
 
 
-def _read_delivery(order: Order, given: dict[str, Any], capabilities: pb.Capabilities) -> None:
+def _read_delivery(order: Order, given: dict[str, Any], capabilities: pb.Capabilities, edit: bool) -> None:
     order.stream = _switch("stream", given.get("stream", False))
     order.progress = _switch("progress", given.get("progress", False))
     # A stream begins with its first event, so it needs them whether or not its reader does.
@@ -170,15 +170,20 @@ def _read_delivery(order: Order, given: dict[str, Any], capabilities: pb.Capabil
         order.warnings.append("partial_images has no effect here; this model makes no previews")
         return
     order.partial_images = count
-    order.set("preview_every", max(_steps(given, capabilities.defaults) // (count + 1), 1), "partial_images")
+    steps = _steps(given, defaults(capabilities, edit))
+    order.set("preview_every", max(steps // (count + 1), 1), "partial_images")
 
 
-def _steps(given: dict[str, Any], defaults: pb.Request) -> int:
-    """How many will run. A bad value is the gateway's to refuse."""
-    steps, sigmas, strength = given.get("num_inference_steps"), given.get("sigmas"), given.get("strength")
-    if type(steps) is not int:
-        steps = len(sigmas) if isinstance(sigmas, list) and sigmas else defaults.num_inference_steps
-    steps = min(max(steps, 0), 2**30)
+def defaults(capabilities: pb.Capabilities, edit: bool) -> dict[str, Any]:
+    return keywords(capabilities.defaults) | (keywords(capabilities.input_images.defaults) if edit else {})
+
+
+def _steps(given: dict[str, Any], unset: dict[str, Any]) -> int:
+    """About how many will run. A bad value is the gateway's to refuse."""
+    steps, sigmas = given.get("num_inference_steps"), given.get("sigmas")
+    if type(steps) is not int or not 0 < steps < 2**31:
+        steps = len(sigmas) if isinstance(sigmas, list) and sigmas else unset.get("num_inference_steps", 1)
+    strength = (unset | given).get("strength")
     return int(steps * strength) if isinstance(strength, float) and 0 < strength < 1 else steps
 
 

@@ -17,6 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import services
 from tests.support.checks import LORA, wait_until_idle
+from tests.support.web import png
 
 expect.set_options(timeout=30_000)
 # Markup, and whatever a shell or Python would act on.
@@ -138,6 +139,23 @@ def test_a_rollouts_group_fits_a_phone(page, grpc_client):
     assert page.locator(".log-probs").all_inner_texts() == lines
     expect(page.locator("#results img").first).to_be_in_viewport()
     assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_a_result_is_edited_under_a_mask_and_the_code_repeats_it(page, grpc_client, tmp_path):
+    fill(page, seed=5)
+    (first,) = run(page, 1)
+    with page.expect_download() as saved:
+        page.get_by_role("link", name="Save").click()
+    saved.value.save_as(source := tmp_path / saved.value.suggested_filename)
+    (mask := tmp_path / 'my "mask"; it\'s, $HOME.png').write_bytes(png(255 * np.tri(64)))
+    page.get_by_role("button", name="Edit").click()
+    page.get_by_label("Mask").set_input_files(mask)
+    fill(page, prompt=AWKWARD, strength=1)
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator("#code")).to_contain_text("images/edits")
+    expected = grpc_client.generate(AWKWARD, image=first, mask_image=mask, strength=1, seed=5, num_inference_steps=4)
+    np.testing.assert_array_equal(Image.open(source), first)
+    np.testing.assert_array_equal([pictures(page, 1), *repeat(page, tmp_path)], [expected.pixels] * 3)
 
 
 def test_an_error_stands_beside_its_field_and_the_last_pictures_stay(page):

@@ -110,6 +110,10 @@ function thumbnails(input) {
 
 function arrange() {
   for (const { field, only } of controls.values()) field.hidden = Boolean(only) && only !== mode();
+  for (const [name, preset] of Object.entries(capabilities.edit_defaults)) {
+    const control = controls.get(name);
+    if (control) control.input.placeholder = mode() === "edit" ? preset : (control.parameter.default ?? "");
+  }
   const adapter = controls.get("model")?.input.value;
   byId("compare-field").hidden = !adapter;
   if (controls.has("lora_scale")) controls.get("lora_scale").field.hidden = !adapter;
