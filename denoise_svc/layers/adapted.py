@@ -40,7 +40,9 @@ class AdaptedLinear(nn.Module):
         super().__init__()
         self.base = base
         # Some models read the dtype of a module's first parameter, and `base` has only buffers.
-        self.empty = nn.Parameter(torch.empty(0, dtype=base.weight.dtype), requires_grad=False)
+        self.empty = nn.Parameter(
+            torch.empty(0, dtype=base.weight.dtype, device=base.weight.device), requires_grad=False
+        )
         self.updates: tuple[InPlace | AsPeft, ...] = ()
 
     @property
