@@ -5,8 +5,11 @@ import asyncio
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import flowtick
+from flowtick.batch import reader
+from flowtick.client.request import build
 from tests.support.checks import counter, grey_levels_apart, refused
 from tools import reference
 
@@ -60,3 +63,11 @@ def test_inpainting_redraws_the_white_half_and_keeps_the_black_one(client):
     )
     change = np.abs(result.pixels[0] - photo.astype(int))
     assert change[:, :24].mean() * 3 < change[:, 32:].mean()
+
+
+def test_a_prompt_files_masks_are_found_beside_it(tmp_path):
+    for name in ("photo.png", "mask.png"):
+        Image.new("L", (8, 8), len(name)).save(tmp_path / name)
+    (tmp_path / "rows.csv").write_text("prompt,image,mask_image\na,photo.png,mask.png\n")
+    (row,), _ = reader.read(str(tmp_path / "rows.csv"), parameter=["mask_image"])
+    assert build(row.parameters).mask_image == (tmp_path / "mask.png").read_bytes()

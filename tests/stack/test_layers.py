@@ -54,7 +54,7 @@ def test_without_a_prompt_it_captions_as_stock_does(client, folder, changes):
 def test_captions_that_take_turns_are_those_written_alone(folder, monkeypatch):
     monkeypatch.setattr(qwen_image_layered, "_CAPTION_TOKENS", 12)
     encoder = Local(folder).encoder
-    jobs = [Job(build({"image": image, "resolution": 64})) for image in (PHOTO, picture(30, 30, seed=1))]
+    jobs = [Job(build({"prompt": "", "image": image, "resolution": 64})) for image in (PHOTO, picture(30, 30, seed=1))]
     alone = [list(encoder.caption(job))[-1].text for job in jobs]
     *_, last = zip(*map(encoder.caption, jobs), strict=True)
     assert [step.text for step in last] == alone and alone[0] != alone[1]

@@ -35,6 +35,8 @@ def parse(name: str, value: Any, from_table: bool, folder: Path) -> Any:
         return None
     if name == "image":
         return [_image(item, folder) for item in _items(name, value)]
+    if name == "mask_image":
+        return _image(value, folder)
     if name in TENSORS:
         return _array(name, folder / value) if isinstance(value, str) else value
     if name == "extra_args":
