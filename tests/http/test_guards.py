@@ -129,7 +129,12 @@ def test_bodies_on_their_way_in_count_against_the_queues_bytes(running, bare_sta
     with socket.create_connection(split(address)) as slow:
         head = f"POST {GENERATIONS} HTTP/1.1\r\nHost: {address}\r\nContent-Type: application/json\r\n"
         slow.sendall(f"{head}Content-Length: 700000\r\n\r\n".encode() + padded)
-        eventually(lambda: call(address, GENERATIONS, padded)[0] == 429)
+
+        def slow_one_refused():
+            return select.select([slow], [], [], 0)[0] and slow.recv(12) == b"HTTP/1.1 429"
+
+        # Whichever is read second.
+        eventually(lambda: call(address, GENERATIONS, padded)[0] == 429 or slow_one_refused())
     eventually(lambda: call(address, GENERATIONS, padded)[0] == 200)
 
 
