@@ -13,8 +13,8 @@ from vllm_omni.outputs import OmniRequestOutput
 
 from flowtick.client.blocking import Client
 from flowtick.client.result import Result
+from flowtick.compat.vllm_omni import kv_cache, sampling
 from flowtick.compat.vllm_omni import prompts as forms
-from flowtick.compat.vllm_omni import sampling
 from flowtick.errors import Error, invalid, quote
 from flowtick.parameters import ROLLOUT_ONLY, conditioning_names, takes_token_ids
 
@@ -97,6 +97,9 @@ def _output(index: int, prompt: Any, result: Result, conditioning: list[str]) ->
         extras["metadata"] = {"prompt_embeddings": embeddings}
     if result.text is not None:
         extras["text"] = result.text
+    if result.kv_metadata:
+        extras["past_key_values"] = kv_cache.to_layers(tensors["past_key_values"])
+        extras["kv_metadata"] = result.kv_metadata
     if "fps" in asked:
         extras["fps"] = asked["fps"]
         extras.setdefault("metadata", {})["video"] = {"fps": asked["fps"]}

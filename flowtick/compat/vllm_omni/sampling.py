@@ -8,6 +8,7 @@ import torch
 from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
 from flowtick import v1 as pb
+from flowtick.compat.vllm_omni import kv_cache
 from flowtick.errors import invalid, quote
 from flowtick.parameters import FIELDS, PROMPTS
 
@@ -18,7 +19,10 @@ _SAME = (
     *("return_trajectory_latents", "return_trajectory_decoded", "strength"),
     *("num_frames", "fps", "boundary_ratio", "guidance_scale_2", "layers", "resolution", "use_en_prompt"),
 )
-_TRANSLATED = ("generator", "output_type", "extra_args", "lora_request", "guidance_scale_provided")
+_TRANSLATED = (
+    *("generator", "output_type", "extra_args", "lora_request", "guidance_scale_provided"),
+    *("past_key_values", "kv_metadata"),
+)
 # Values besides the default that ask for what flowtick does anyway.
 _HONOURED = {"generator_device": "cpu", "quality": "lossless", "need_kv_receive": False, "save_output": False}
 _HONOURED |= {"guidance_scale_2_provided": True}
@@ -46,6 +50,8 @@ def keywords(params: OmniDiffusionSamplingParams, capabilities: pb.Capabilities)
     output_types = _OUTPUT_TYPES | ({None: "np", "np": "np"} if is_video(capabilities) else {})
     if not isinstance(params.output_type, str | None) or params.output_type not in output_types:
         raise invalid("output_type", f'must be "pil", "latent" or, for video, "np"; not {quote(params.output_type)}')
+    if cache := kv_cache.from_layers(params.past_key_values, params.kv_metadata):
+        found["past_key_values"] = cache
     if params.generator is not None:
         found = found | {"seed": None} | _seeds(params.generator, params.num_outputs_per_prompt)
     return found | {"output_type": output_types[params.output_type]}

@@ -279,6 +279,22 @@ def test_sensenova_requests_in_vllm_omnis_spelling_give_its_results(sensenova, c
     assert output.final_output_type == ("image" if "image" in case else "text")
 
 
+def test_one_stages_cache_is_what_the_next_draws_from(sensenova):
+    omni, size = Omni(sensenova), {"width": 32}
+    thinking = {"think": True, "max_tokens": 4}
+    (whole,) = omni.generate(RED, params(**size, extra_args=thinking))
+    (first,) = omni.generate(RED, params(**size, extra_args=thinking | {"return_kv": True}))
+    cache = {name: first.multimodal_output[name] for name in ("past_key_values", "kv_metadata")}
+    assert not first.images and first.multimodal_output["text"] == whole.multimodal_output["text"]
+    assert cache["past_key_values"].key_cache[1].shape[1:] == (2, 16)
+    assert torch.equal(omni.generate({}, params(**size, **cache))[0].latents, whole.latents)
+    with refused("kv_metadata"):
+        omni.generate({}, params(**size, past_key_values=cache["past_key_values"]))
+    cache["past_key_values"].value_cache.pop()
+    with refused("past_key_values"):
+        omni.generate({}, params(**size, **cache))
+
+
 def test_a_familys_own_tensors_come_back_and_can_be_sent_as_a_batch(flux):
     omni, same = Omni(flux), params(extra_args={"sde_steps": [0]})
     outputs = omni.generate([RED, "a blue square"], same)
