@@ -18,15 +18,13 @@ from tools import random_model, reference
 def main(
     names: list[str], rounds: int, workload: adapted.Workload, folder: Path, closing: contextlib.ExitStack
 ) -> None:
-    peak, details = measure.matmul_peak(), []
+    details = []
 
     @cache
     def bench() -> rollouts.Bench:
         model = random_model.write(folder / "model", layers=4, heads=4, head_dim=128)
         stack = closing.enter_context(flowtick.serve(model, device="cpu", threads=torch.get_num_threads()))
-        return rollouts.Bench(
-            closing.enter_context(flowtick.Client(stack.address)), reference.load(model), rounds, peak
-        )
+        return rollouts.Bench(closing.enter_context(flowtick.Client(stack.address)), reference.load(model), rounds)
 
     def race(name: str, make: Callable[[int], rollouts.Requests]) -> str:
         ratio, detail = bench().race(make)
@@ -36,41 +34,41 @@ def main(
     # Its blocks are a quarter of the size, so it has twice as many.
     sd3 = adapted.Sd3Workload(**dataclasses.asdict(workload) | {"blocks": 2 * workload.blocks})
     workloads: dict[str, tuple[str, Callable[[], str]]] = {
-        "lora": (f"{workload} | 1.4×", lambda: adapted.race(workload, folder / "wide", rounds)),
-        "sd3": (f"{sd3} | 1.15×", lambda: adapted.race(sd3, folder / "sd3", rounds)),
-        "product": ("A block's products on 1,024 rows, by width | 1×", lambda: product.race(3 * rounds)),
-        "groups": ("Small model: groups of 8 at 256² | 1.25×", lambda: race("groups", rollouts.groups)),
+        "lora": (str(workload), lambda: adapted.race(workload, folder / "wide", rounds)),
+        "sd3": (str(sd3), lambda: adapted.race(sd3, folder / "sd3", rounds)),
+        "product": ("A block's products on 1,024 rows, by width", lambda: product.race(3 * rounds)),
+        "groups": ("Small model: groups of 8 at 256²", lambda: race("groups", rollouts.groups)),
         "shared": (
-            "Small model: the same with `share_initial_noise` | 1.6×",
+            "Small model: the same with `share_initial_noise`",
             lambda: race("shared", lambda number: rollouts.groups(number, share_initial_noise=True)),
         ),
         "tree": (
-            "Small model: a tree of 16 with a short tail, against a plain group of 16 (other work) | 3×",
+            "Small model: a tree of 16 with a short tail, against a plain group of 16 (other work)",
             lambda: algorithms.tree(bench()),
         ),
         "kit": (
-            "Small model: a trainer's pass of 8 rows with `exact=True`, against one without | ",
+            "Small model: a trainer's pass of 8 rows with `exact=True`, against one without",
             lambda: algorithms.exact_kit(bench()),
         ),
         "singles": (
-            "Small model: 32 concurrent single requests, 64² to 192² | 1.7×",
+            "Small model: 32 concurrent single requests, 64² to 192²",
             lambda: race("singles", rollouts.singles),
         ),
-        "vae": ("VAE decode, `base_dim` 32 | 2.5×", lambda: rollouts.vae(folder / "vae", rounds)),
-        "thinker": ("8 concurrent texts of 64 tokens, SmolLM2-135M | 3×", lambda: thinker.race(min(rounds, 3))),
-        "idle": ("Denoiser idle under load | under 3%", lambda: load.idle(bench().client)),
-        "newcomer": ("A short request's first step | within 2 ticks", lambda: load.newcomer(bench().client)),
-        "growth": ("Ten times the requests; 1,000 in a row | linear; flat", lambda: load.growth(bench().client)),
+        "vae": ("VAE decode, `base_dim` 32", lambda: rollouts.vae(folder / "vae", rounds)),
+        "thinker": ("8 concurrent texts of 64 tokens, SmolLM2-135M", lambda: thinker.race(min(rounds, 3))),
+        "idle": ("Denoiser idle under load", lambda: load.idle(bench().client)),
+        "newcomer": ("A short request's first step", lambda: load.newcomer(bench().client)),
+        "growth": ("Ten times the requests; 1,000 in a row", lambda: load.growth(bench().client)),
     }
     if unknown := set(names) - workloads.keys():
         raise SystemExit(f"no benchmark is named {', '.join(unknown)}; choose from {', '.join(workloads)}")
-    print(f"{measure.machine()}; matrix-multiply peak {peak / 1e9:.0f} GFLOP/s; {rounds} rounds\n")
-    print("| Name | Workload | Target | Measured |\n|---|---|---|---|")
+    print(f"{measure.machine()}; {rounds} rounds\n")
+    print("| Name | Workload | Measured |\n|---|---|---|")
     for name in names or workloads:
         heading, run = workloads[name]
         print(f"| {name} | {heading} | {run()} |", flush=True)
     if details:
-        print("\n| Name | Share of the peak | A request's seconds | The baseline's | Peak MiB |\n|---|---|---|---|---|")
+        print("\n| Name | GFLOP/s | A request's seconds | The baseline's | Peak MiB |\n|---|---|---|---|---|")
         print("\n".join(details))
 
 

@@ -79,6 +79,9 @@ def race(workload: Workload, folder: Path, rounds: int) -> str:
     model = workload.write(folder)
     stock = diffusers.DiffusionPipeline.from_pretrained(model)
     stock.set_progress_bar_config(disable=True)
+    diffusers.logging.set_verbosity_error()
+    for weight in stock.transformer.parameters():
+        weight.data = weight.data.clone()  # off the checkpoint's pages, which the system may drop between turns
     add_lora(stock.transformer, workload.rank, workload.targets)
     # Once for all blocks and prompt lengths, as diffusers advises.
     for block in stock.transformer.transformer_blocks:

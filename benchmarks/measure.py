@@ -43,18 +43,6 @@ class Race:
         return f"{self.ratio}: {statistics.median(self.ours):.3g} s against {statistics.median(self.baseline):.3g} s"
 
 
-def matmul_peak() -> float:
-    """The best FLOP/s of a large fp32 product, by either of torch's two libraries."""
-    x = torch.randn(size := 2048, size)
-    packed = torch.ops.mkldnn._reorder_linear_weight(x, size)
-    best = float("inf")
-    for product in [lambda: x @ x, lambda: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")] * 25:
-        began = time.perf_counter()
-        product()
-        best = min(best, time.perf_counter() - began)
-    return 2 * size**3 / best
-
-
 def transformer_flops(config: Any, image_tokens: int, text_tokens: int) -> int:
     """Of one sequence through the stock model's blocks."""
     width, tokens = config["num_attention_heads"] * config["attention_head_dim"], image_tokens + text_tokens

@@ -47,7 +47,6 @@ class Bench:
     client: flowtick.Client
     stock: Any
     rounds: int
-    peak: float
 
     def race(self, make: Callable[[int], Requests]) -> tuple[str, str]:
         """The ratio, and where the time went."""
@@ -69,8 +68,8 @@ class Bench:
         for result in counted:
             for stage in ("encode", "queue", "denoise", "decode"):
                 stages[stage].append(result.stage_durations[stage])
-        shares = [
-            sum(self._flops(result, shared) for result in counted) / sum(seconds) / self.peak
+        rates = [
+            sum(self._flops(result, shared) for result in counted) / sum(seconds) / 1e9
             for seconds, shared in ((race.ours, True), (race.baseline, False))
         ]
         ours_by_stage = ", ".join(f"{stage} {statistics.median(seconds):.3f}" for stage, seconds in stages.items())
@@ -81,7 +80,7 @@ class Bench:
         memory = (
             f"{counted[-1].peak_memory_mb:.0f} against {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f}"
         )
-        return str(race), f"{shares[0]:.0%} against {shares[1]:.0%} | {ours_by_stage} | {theirs_by_stage} | {memory}"
+        return str(race), f"{rates[0]:.0f} against {rates[1]:.0f} | {ours_by_stage} | {theirs_by_stage} | {memory}"
 
     def _flops(self, result: flowtick.Result, shared: bool) -> int:
         outputs, _, tokens, _ = result.all_latents.shape
