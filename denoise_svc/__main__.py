@@ -28,7 +28,9 @@ def claim_replica(folder: Path) -> int:
 
 
 async def main(flags: dict[str, Any]) -> None:
-    serving, model, options = ServerOptions.pick(flags), ModelOptions.pick(flags), DenoiserOptions.pick(flags)
+    serving = ServerOptions.pick(flags)
+    model = ModelOptions.pick(flags)
+    options = DenoiserOptions.pick(flags)
     server.check(serving)
     process.share_one_heap()
     replica = claim_replica(flags["replica_locks"]) if flags["replica_locks"] else flags["replica"]

@@ -111,12 +111,14 @@ class Runner:
         if not shares:
             return
         batch = [(self.states[ticket], count) for ticket, count in shares.items()]
-        tokens, samples = sum(state.tokens * count for state, count in batch), sum(shares.values())
+        tokens = sum(state.tokens * count for state, count in batch)
+        samples = sum(shares.values())
         try:
             with self._timing("model_seconds"):
                 sound = _finite(self.pipeline.denoise_step(batch))
         except Exception as cause:
-            failure, short_of_memory = self.pipeline.placement.explain(cause), is_out_of_memory(cause)
+            failure = self.pipeline.placement.explain(cause)
+            short_of_memory = is_out_of_memory(cause)
         else:
             self.totals.update(tokens=tokens, samples=samples, offered_tokens=max(self.scheduler.token_budget, tokens))
             for ticket, finite in zip(shares, sound, strict=True):

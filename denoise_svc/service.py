@@ -43,7 +43,8 @@ _PREVIEW_SIDE = 512
 
 def load(model: ModelOptions, options: DenoiserOptions, replica: int) -> tuple[DenoiserHalf[Any], Scheduler[Ticket]]:
     """A warm pipeline, and a scheduler with budgets for the memory that it leaves. Runs on the model's thread."""
-    placement, checkpoint = Placement.choose(model, replica), Checkpoint.of(model)
+    placement = Placement.choose(model, replica)
+    checkpoint = Checkpoint.of(model)
     pipeline = find_half(checkpoint, model.pipeline, "denoise_svc.pipelines")(checkpoint, placement, options)
     if not placement.cuda:
         process.keep_freed_memory()
@@ -51,7 +52,9 @@ def load(model: ModelOptions, options: DenoiserOptions, replica: int) -> tuple[D
     placement.leave_room()
     served = pipeline.capabilities
     served.pipeline = served.pipeline or model.pipeline or type(pipeline).__name__
-    served.model, served.fingerprint, served.dtype = checkpoint.name, checkpoint.fingerprint, placement.dtype_name
+    served.model = checkpoint.name
+    served.fingerprint = checkpoint.fingerprint
+    served.dtype = placement.dtype_name
     served.description = served.description or checkpoint.config("flowtick.json").get("description", "")
     served.uses_encoder |= pipeline.encoder is not None
     # A quarter for the requests' state and a quarter for a tick; the rest for decoding, and results on their way out.

@@ -43,7 +43,8 @@ class Writer:
     def begin(self, state: State) -> None:
         state.text = ""
         if not self.max_tokens:
-            self.finished, state.finish_reason = True, "length"
+            self.finished = True
+            state.finish_reason = "length"
 
     def choose(self, logits: torch.Tensor) -> torch.Tensor:
         """A `Choice`, as two numbers on the device. Changes nothing."""
@@ -73,7 +74,8 @@ class Writer:
         if ending != "stop":
             self.tokens.append(token)
         if ending:
-            self.finished, state.finish_reason = True, ending
+            self.finished = True
+            state.finish_reason = ending
         state.text = (state.text or "") + self._new_text()
 
     def _new_text(self) -> str:
@@ -82,7 +84,8 @@ class Writer:
         new = self._decode(self.tokens[self._context :])[len(shown) :]
         if not new or (new.endswith("\N{REPLACEMENT CHARACTER}") and not self.finished):
             return ""  # the next token may complete the character
-        self._context, self._shown = self._shown, len(self.tokens)
+        self._context = self._shown
+        self._shown = len(self.tokens)
         return new
 
     def _decode(self, tokens: list[int]) -> str:

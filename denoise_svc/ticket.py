@@ -47,7 +47,8 @@ class Ticket:
         if phase != self.phase:
             now = time.monotonic()
             self.durations[self.phase] = now - self.phase_began
-            self.phase, self.phase_began = phase, now
+            self.phase = phase
+            self.phase_began = now
 
     def report_start(self) -> None:
         """An empty event, by which the gateway knows whom to suspect if this process dies."""

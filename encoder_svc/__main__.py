@@ -10,7 +10,9 @@ from flowtick.service.model_thread import ModelThread
 
 
 async def main(flags: dict[str, Any]) -> None:
-    serving, model, options = ServerOptions.pick(flags), ModelOptions.pick(flags), EncoderOptions.pick(flags)
+    serving = ServerOptions.pick(flags)
+    model = ModelOptions.pick(flags)
+    options = EncoderOptions.pick(flags)
     server.check(serving)
     # Between prompts, its threads would spin on the cores that a denoiser needs. OpenMP reads this as torch loads.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -58,7 +58,8 @@ class Encoder:
 
     def __init__(self, thread: ModelThread, model: ModelOptions, options: EncoderOptions) -> None:
         """Runs on the model's thread."""
-        self._thread, self._cache = thread, Cache(options.cache_bytes)
+        self._thread = thread
+        self._cache = Cache(options.cache_bytes)
         self._placement = Placement.choose(model)
         checkpoint = Checkpoint.of(model)
         kind = find_half(checkpoint, model.pipeline, "encoder_svc.pipelines")

@@ -43,7 +43,8 @@ class Checkpoint:
     @classmethod
     def of(cls, options: ModelOptions) -> "Checkpoint":
         """The one that `--model`, `--revision` and `--variant` name."""
-        model, variant = options.model, options.variant or None
+        model = options.model
+        variant = options.variant or None
         if is_hub_name(model):
             users_own = bool(options.pipeline or importlib.metadata.entry_points(group=ENTRY_POINTS))
             commit = hub.resolve(model, options.revision or None)
@@ -92,7 +93,8 @@ class Checkpoint:
 
     def plain_shapes(self, folder: str = "") -> dict[str, tuple[int, ...]]:
         """As `shapes`, for a reader that takes each tensor for the weight itself. Refuses files where it is not."""
-        where, headers = self.path / folder, self._headers(folder)
+        where = self.path / folder
+        headers = self._headers(folder)
         if self.part_config(folder).get("quantization_config"):
             raise accounting.quantised_error(where, "its config has a quantization_config")
         if scale := accounting.quantised(headers):

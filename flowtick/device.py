@@ -161,7 +161,8 @@ class Placement:
 
     def require_room(self, parameters: int) -> None:
         """Refuse a model that cannot fit, before any of it is read."""
-        needed, free = parameters * self.dtype.itemsize, self.free_bytes()
+        needed = parameters * self.dtype.itemsize
+        free = self.free_bytes()
         if needed > free:
             remedies = ["--dtype bfloat16"] if self.dtype == torch.float32 else []
             if self.cuda:

@@ -61,7 +61,9 @@ def adapter(source: str) -> Path:
     named = _ADAPTER_NAME.fullmatch(source)
     if not named or named[1].endswith(".safetensors"):
         raise invalid("weights", f"{quote(source)} does not exist; give a file, a folder or {ADAPTER_FORM} on the hub")
-    name, inside, revision = named[1], PurePosixPath(named[2] or ""), named[3]
+    name = named[1]
+    inside = PurePosixPath(named[2] or "")
+    revision = named[3]
     with _explained(name, revision, "weights"):
         folder = inside.parent if inside.suffix == ".safetensors" else inside
         root = _fetch(name, revision, [glob.escape(str(folder / "adapter_config.json"))])

@@ -12,7 +12,8 @@ from typing import Any, Self
 
 from flowtick.errors import invalid, quote
 
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
+GIB = 2**30
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 TOKEN_VARIABLE = "FLOWTICK_TOKEN"
 # The token that a gateway shows its stages, where that is not its own.
@@ -29,7 +30,9 @@ def flag(default: Any, text: str, *, choices: tuple[str, ...] | None = None, lea
 class Options:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, kind, rules = getattr(self, field.name), _kind(field), field.metadata
+            value = getattr(self, field.name)
+            kind = _kind(field)
+            rules = field.metadata
             if (value is None and field.default is None) or _repeats(field):
                 continue
             if isinstance(value, os.PathLike) and kind is str:

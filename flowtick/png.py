@@ -14,7 +14,8 @@ KEYWORD = "flowtick"
 
 def encode(pixels: np.ndarray, settings: dict[str, Any] | None = None) -> bytes:
     """[H, W, 3] uint8 as a file, with `settings` as JSON in a text chunk."""
-    info, file = PngImagePlugin.PngInfo(), io.BytesIO()
+    info = PngImagePlugin.PngInfo()
+    file = io.BytesIO()
     if settings is not None:
         info.add_text(KEYWORD, json.dumps(settings, sort_keys=True))
     Image.fromarray(pixels).save(file, "PNG", pnginfo=info, compress_level=3)

@@ -45,7 +45,8 @@ class Transition:
         """
         if sde_type not in SDE_TYPES:
             raise invalid("sde_type", f"must be one of {', '.join(SDE_TYPES)}, not {quote(sde_type)}")
-        sigma, after = float(sigmas[step]), float(sigmas[step + 1])
+        sigma = float(sigmas[step])
+        after = float(sigmas[step + 1])
         dt = after - sigma
         if sde_type == "cps":
             std = after * math.sin(noise_level * math.pi / 2)

@@ -15,22 +15,29 @@ from flowtick.device import Placement
 from flowtick.errors import invalid, quote
 
 # The guidance branches, as prefixes of the encoder's tensors: the whole prompt, its images alone, and nothing.
-FULL, IMAGES_ONLY, EMPTY = "", "images_", "empty_"
+FULL = ""
+IMAGES_ONLY = "images_"
+EMPTY = "empty_"
 BRANCHES = (FULL, IMAGES_ONLY, EMPTY)
-TOKEN_EMBEDDING, WORD_HEAD = "language_model.model.embed_tokens", "language_model.lm_head"
+TOKEN_EMBEDDING = "language_model.model.embed_tokens"
+WORD_HEAD = "language_model.lm_head"
 # What the names of the encoder's tensors start with.
 ENCODER_TENSORS = (TOKEN_EMBEDDING, "vision_model.")
 # Where a prompt places an input image.
 PLACEHOLDER = "<image>"
-IMAGE_START, IMAGE_TOKEN, IMAGE_END = "<img>", "<IMG_CONTEXT>", "</img>"
-TURN_END, THINK_END = "<|im_end|>", "</think>"
+IMAGE_START = "<img>"
+IMAGE_TOKEN = "<IMG_CONTEXT>"
+IMAGE_END = "</img>"
+TURN_END = "<|im_end|>"
+THINK_END = "</think>"
 
 
 class Source:
     """A checkpoint in the published layout. Tensors go to the device one at a time."""
 
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
-        self.path, self.placement = checkpoint.path, placement
+        self.path = checkpoint.path
+        self.placement = placement
         self.config = checkpoint.config("config.json")
         self.language: dict[str, Any] = self.config.get("llm_config", {})
         self.vision: dict[str, Any] = self.config.get("vision_config", {})
@@ -58,9 +65,12 @@ class Source:
     def _expected_shapes(self) -> dict[str, tuple[int, ...] | None]:
         """The tensors of both halves. Outside the decoder, a layer takes its shape from the file."""
         language = self.language
-        width, inner, heads = language["hidden_size"], language["intermediate_size"], language["num_attention_heads"]
+        width = language["hidden_size"]
+        inner = language["intermediate_size"]
+        heads = language["num_attention_heads"]
         head_dim = language.get("head_dim") or width // heads
-        queries, keys = heads * head_dim, (language.get("num_key_value_heads") or heads) * head_dim
+        queries = heads * head_dim
+        keys = (language.get("num_key_value_heads") or heads) * head_dim
         projections = {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}
         weights: dict[str, tuple[int, ...] | None] = {TOKEN_EMBEDDING: (language["vocab_size"], width)}
         biases: dict[str, tuple[int, ...] | None] = {}
@@ -183,6 +193,9 @@ class PatchEmbedding(torch.nn.Module):
         # The first half of the channels turns with the column, the second with the row.
         places = grid(rows, columns, image.device).flip(1).T.reshape(2, 1, rows, columns)
         angles = (places * frequencies(channels // 4, self.theta, image.device)[:, None, None]).flatten(0, 1)
-        cos, sin, even, odd = angles.cos(), angles.sin(), patches[0::2].float(), patches[1::2].float()
+        cos = angles.cos()
+        sin = angles.sin()
+        even = patches[0::2].float()
+        odd = patches[1::2].float()
         turned = torch.stack([even * cos - odd * sin, even * sin + odd * cos], 1).flatten(0, 1)
         return self.merge(turned[None].to(dtype))[0].flatten(1).T

@@ -48,7 +48,8 @@ def encode(array: np.ndarray) -> pb.Tensor:
 
 def decode(tensor: pb.Tensor, field: str = "tensor") -> np.ndarray:
     """A read-only array."""
-    size, data = byte_size(tensor, field), tensor.data
+    size = byte_size(tensor, field)
+    data = tensor.data
     if len(data) != size:
         raise invalid(field, f"{tensor.dtype} of shape {list(tensor.shape)} takes {size} bytes; {len(data)} were sent")
     return np.frombuffer(data, DTYPES[tensor.dtype]).reshape(tensor.shape)
@@ -93,7 +94,8 @@ class Assembler:
         self._filled: dict[str, int] = {}
 
     def add(self, chunk: pb.TensorChunk) -> None:
-        name, data = chunk.spec.name, chunk.data
+        name = chunk.spec.name
+        data = chunk.data
         if name not in self._arrays:
             byte_size(chunk.spec, name)
             self._arrays[name] = np.empty(tuple(chunk.spec.shape), DTYPES[chunk.spec.dtype])

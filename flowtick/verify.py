@@ -26,7 +26,8 @@ from flowtick.options import ModelOptions
 from flowtick.pipeline import find_family
 
 _PROMPTS = ("a red circle on the left", "a large blue square at the top of a dark picture", "a triangle")
-_ADAPTER, _RANK = "verify", 16
+_ADAPTER = "verify"
+_RANK = 16
 _ROUNDS = 3
 
 
@@ -66,7 +67,8 @@ class Verification:
         self._tight = not self._placement.cuda and self._placement.dtype == torch.float32
 
     def heading(self) -> str:
-        placement, request = self._placement, self._request
+        placement = self._placement
+        request = self._request
         device = f"CPU, {torch.get_num_threads()} threads"
         if placement.cuda:
             device = torch.cuda.get_device_name(placement.device)
@@ -97,7 +99,8 @@ class Verification:
         yield _at_most("Drift, --exact", self._drift(policy, exact, exact=True), 0)
 
     def _run_stock(self) -> _Stock:
-        checkpoint, seen = self._checkpoint, []
+        checkpoint = self._checkpoint
+        seen = []
         for library in (diffusers, transformers):
             library.logging.disable_progress_bar()  # it would break up the table
         absent = {name: None for name, entry in checkpoint.config("model_index.json").items() if entry == [None, None]}
@@ -158,7 +161,8 @@ class Verification:
         """On the attention's projections, in fp32 as peft keeps one."""
         with torch.device("meta"):
             transformer = parts.class_of(self._checkpoint, "transformer").from_config(self._model.config)
-        generator, lora = torch.Generator().manual_seed(0), {}
+        generator = torch.Generator().manual_seed(0)
+        lora = {}
         for name, layer in transformer.named_modules():
             if isinstance(layer, torch.nn.Linear) and name.endswith(("to_q", "to_k", "to_v")):
                 down = torch.randn(_RANK, layer.in_features, generator=generator) / layer.in_features**0.5

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from flowtick.errors import invalid
 
-_DIFFUSERS, _TRANSFORMERS = "diffusion_pytorch_model", "model"
+_DIFFUSERS = "diffusion_pytorch_model"
+_TRANSFORMERS = "model"
 # A single file, an index, and an index as diffusers once named it; each may carry a variant.
 _FORMS = (
     r"(?:\.(?P<variant>[^.]+))?\.safetensors",

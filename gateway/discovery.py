@@ -16,7 +16,8 @@ _INTERVAL = 1.0
 class Discovery:
     def __init__(self, role: str, targets: list[str], token: str | None, authority: str | None) -> None:
         """A target is HOST:PORT, or @FILE for a file that holds one on each line."""
-        self._role, self.targets = role, targets
+        self._role = role
+        self.targets = targets
         self._peer = Peer.of("localhost:1", token, authority or False)
         try:
             self._names = self._read()

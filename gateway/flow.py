@@ -42,7 +42,8 @@ class Flow:
 
     async def run(self) -> pb.Result:
         """Send every event but the result, and return that."""
-        job, result = self._job, self._result
+        job = self._job
+        result = self._result
         job.request_id = result.request_id
         result.weights_version = self._updates.state.weights_version
         serving = self._stages.thinkers if self._admitted.for_thinker else self._stages.denoisers
@@ -68,7 +69,8 @@ class Flow:
         return result
 
     async def _think(self, thought: pb.Job) -> None:
-        thought.request_id, thought.request.progress = self._job.request_id, self._job.request.progress
+        thought.request_id = self._job.request_id
+        thought.request.progress = self._job.request.progress
         written = await self._ask_thinker(thought)
         if written.finish_reason == "length":
             remedy = "raise max_tokens, or leave think out"
@@ -78,7 +80,8 @@ class Flow:
         if not written.text.strip():
             raise invalid("think", "the thinker wrote nothing to draw; reword the prompt, or leave think out")
         self._job.request.prompt = written.text.strip()
-        self._result.text, self._result.finish_reason = written.text, written.finish_reason
+        self._result.text = written.text
+        self._result.finish_reason = written.finish_reason
         self._result.warnings.extend(written.warnings)
         for name in TOKENS:
             getattr(self._result, name).extend(getattr(written, name))
@@ -114,7 +117,9 @@ class Flow:
                 await self._send(pb.Event(text=part.text))
 
     async def _denoise(self) -> pb.Result:
-        job, stages, work = self._job, self._stages, _work(self._job.request)
+        job = self._job
+        stages = self._stages
+        work = _work(self._job.request)
         relay = Relay(self._updates, self._charge, self._send, self._result.text)
         if not stages.preparers.discovery.targets or job.request.HasField("past_key_values"):
             return await relay.run(stages.denoisers, job, work)

@@ -132,7 +132,8 @@ class Pool:
             if description := replica.description:
                 status.CopyFrom(description.status)
                 status.weights_version = description.state.weights_version
-            status.role, status.address = self.role, replica.address
+            status.role = self.role
+            status.address = replica.address
             status.problem = self.problem(replica) or str(replica.sync_error or "")
             status.healthy = not status.problem
             statuses.append(status)
@@ -237,7 +238,8 @@ class Pool:
         if self.model is None and all(replica.asked for replica in replicas):
             self.model = next((replica.description for replica in self.sound()), None)
         for replica in replicas:
-            problem, before = self.problem(replica), self._logged.get(replica.address)
+            problem = self.problem(replica)
+            before = self._logged.get(replica.address)
             if problem != before:
                 level = "warning" if before == "" or "another model" in problem else "info"
                 log(level, "replica " + (problem or "is ready"), role=self.role, address=replica.address)

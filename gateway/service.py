@@ -171,10 +171,12 @@ class Gateway:
             self._budget.observe(result.stage_durations["total"])
             await self._write(context, pb.Event(result=result))
             self.metrics.observe(result)
-            code, details["weights_version"] = grpc.StatusCode.OK, result.weights_version
+            code = grpc.StatusCode.OK
+            details["weights_version"] = result.weights_version
         except Error as error:
             # The message stays out of the log: it may quote the caller.
-            code, details["field"] = error.code, error.field
+            code = error.code
+            details["field"] = error.field
             raise
         finally:
             self.metrics.count(method, code)

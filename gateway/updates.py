@@ -68,7 +68,8 @@ class Updates:
 
     def digest(self, request: pb.Request) -> str:
         """Of the content of those weights, so that another stack can tell them. Empty for the checkpoint's own."""
-        records, adapters = self._store.records, self.state.adapters
+        records = self._store.records
+        adapters = self.state.adapters
         scaled = zip(adapter_names(request), lora_scales(request), strict=True)
         words = self._base_digests() + [f"{records[adapters[name]].digest}*{scale}" for name, scale in scaled if scale]
         return _hash(words) if words else ""

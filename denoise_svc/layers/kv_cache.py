@@ -24,8 +24,10 @@ class KVCache:
         """Store tokens from `start` on, and return the layer's keys and values up to their end."""
         if layer not in self.layers:
             self.layers[layer] = self._room(key), self._room(value)
-        (keys, values), end = self.layers[layer], start + key.shape[2]
-        keys[:, :, start:end], values[:, :, start:end] = key, value
+        keys, values = self.layers[layer]
+        end = start + key.shape[2]
+        keys[:, :, start:end] = key
+        values[:, :, start:end] = value
         return keys[:, :, :end], values[:, :, :end]
 
     def _room(self, like: torch.Tensor) -> torch.Tensor:
@@ -53,10 +55,12 @@ class Span:
             k, v = self.cache.write(layer, self.start, k, v)
         else:
             keys, values = self.cache.layers[layer]
-            k, v = torch.cat([keys[:, :, : self.start], k], 2), torch.cat([values[:, :, : self.start], v], 2)
+            k = torch.cat([keys[:, :, : self.start], k], 2)
+            v = torch.cat([values[:, :, : self.start], v], 2)
         if self.length == 1:
             if window:
-                k, v = k[:, :, -window:], v[:, :, -window:]
+                k = k[:, :, -window:]
+                v = v[:, :, -window:]
             # The heads that share a key become its rows of queries, so the cache is read once.
             out = F.scaled_dot_product_attention(q.reshape(1, k.shape[1], -1, q.shape[3]), k, v, scale=scale)
             return out.reshape(1, q.shape[1], 1, -1)
@@ -99,7 +103,8 @@ def passes(lengths: Sequence[int], tokens: int) -> Iterator[slice]:
     for index, length in enumerate(lengths):
         if total and total + length > tokens:
             yield slice(start, index)
-            start, total = index, 0
+            start = index
+            total = 0
         total += length
     if total:
         yield slice(start, len(lengths))

@@ -193,7 +193,8 @@ def _by_module(weights: Mapping[str, torch.Tensor], targets: Mapping[str, object
             raise invalid("weights", f"{quote(key)} is not part of a LoRA; {remedy}")
         if match["module"] not in spellings:
             raise invalid("weights", f"{quote(key)} fits no linear layer of the transformer; train on this model")
-        found, role = modules.setdefault(spellings[match["module"]], {}), _ROLES[match["factor"]]
+        found = modules.setdefault(spellings[match["module"]], {})
+        role = _ROLES[match["factor"]]
         if role in found:
             raise invalid("weights", f"{quote(key)} and {quote(found[role])} name the same tensor; send one adapter")
         found[role] = key

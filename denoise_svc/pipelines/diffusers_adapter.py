@@ -150,7 +150,8 @@ def _capabilities(pipe: Any) -> pb.Capabilities:
     if config.get("guidance_embeds") is False and "true_cfg_scale" in takes and "guidance_scale" in takes:
         takes.remove("guidance_scale")
         remedies["guidance_scale"] = "this checkpoint has no guidance embedding; use true_cfg_scale"
-    scale, patch = getattr(pipe, "vae_scale_factor", 8), config.get("patch_size")
+    scale = getattr(pipe, "vae_scale_factor", 8)
+    patch = config.get("patch_size")
     # FLUX and its kin cut latents into 2×2 patches in the pipeline, and tell only their image processor.
     packed = getattr(getattr(pipe, "image_processor", None), "config", {}).get("vae_scale_factor", 1)
     sample_size = getattr(pipe, "default_sample_size", None) or config.get("sample_size")

@@ -76,7 +76,8 @@ class StockNetwork(Network[Context]):
                 block.compile(dynamic=True, **options)
 
     def context(self, job: Job, schedule: Schedule) -> Context:
-        placement, request = self._placement, job.request
+        placement = self._placement
+        request = job.request
         uploaded = {
             name: placement.upload(tensor.to(placement.dtype)) if tensor.is_floating_point() else tensor
             for name, tensor in job.conditioning.items()
@@ -106,7 +107,8 @@ class StockNetwork(Network[Context]):
         ]
 
     def decode(self, latents: Tensor, height: int, width: int) -> Pieces:
-        vae, tiled = self._model.parts["vae"], bool(self._tile_above and height * width > self._tile_above)
+        vae = self._model.parts["vae"]
+        tiled = bool(self._tile_above and height * width > self._tile_above)
         vae.use_tiling = tiled
         for piece in self._model.decode_frames(latents, height, width):
             yield [to_pixels(picture) for picture in piece]

@@ -95,7 +95,8 @@ class Group(State):
         """Where a node goes, given its branches' velocities. This may run twice: only `take` changes the group."""
         children = self._step(node, velocities)
         if self.source and self.source.mask is not None:
-            original, mask = self._original(node, self.source), self.source.mask
+            original = self._original(node, self.source)
+            mask = self.source.mask
             kept = original.at(self.sigmas[node.step + 1])
             for child in children:
                 child.latents = self.latents(child).where(mask, kept)
@@ -132,7 +133,9 @@ class Group(State):
         return root.original
 
     def _step(self, node: Node, velocities: Sequence[Tensor]) -> list[Node]:
-        plan, step, latents = self.plan, node.step, self.latents(node)
+        plan = self.plan
+        step = node.step
+        latents = self.latents(node)
         velocity = velocities[0]
         if len(velocities) > 1:
             velocity = self.model.guide(velocity, velocities[1], plan.scales(step))
@@ -168,7 +171,8 @@ class Group(State):
         velocity: Tensor,
         estimate: Tensor | None,
     ) -> Node:
-        latents, wanted = mean, self.plan.wanted
+        latents = mean
+        wanted = self.plan.wanted
         if step <= self.plan.last_noisy_step:
             latents = transition.sample(mean, self.placement.upload(self.outputs[outputs[0]].noise.at(step)))
         move = Move(

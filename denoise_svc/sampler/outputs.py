@@ -25,7 +25,9 @@ def to_decode(group: Group) -> list[tuple[str, Tensor]]:
 
 
 def gather(group: Group, pixel_shape: Sequence[int]) -> dict[str, Tensor]:
-    plan, window, count = group.plan, group.plan.window, len(group.outputs)
+    plan = group.plan
+    window = group.plan.window
+    count = len(group.outputs)
     whole = [*plan.steps, plan.steps.stop]
     pictures = group.decoding.pictures if group.decoding else {}
 

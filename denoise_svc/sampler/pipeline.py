@@ -100,7 +100,8 @@ class Sampler(DenoiserHalf[Group]):
         if job.method == "decode":
             return self._finished(job)
         job, picture = source.split(job, self.placement)
-        request, shape = job.request, self._shape(job.request)
+        request = job.request
+        shape = self._shape(job.request)
         noises = [Noise(seed, request, self.model, shape) for seed in request.seeds]
         plan = self._plan(job, noises[0].window_start())
         roots = [Node(run, plan.steps.start) for run in plan.roots()]
@@ -135,7 +136,8 @@ class Sampler(DenoiserHalf[Group]):
 
     def prepare_step(self, groups: Sequence[Group]) -> None:
         for group in groups:
-            left, start = self._catch_up_draws(group), group.plan.steps.start
+            left = self._catch_up_draws(group)
+            start = group.plan.steps.start
             for output in group.outputs:
                 noise = output.noise
                 draws = min(start + 1 - noise.draws, left)

@@ -71,7 +71,8 @@ class Plan:
         return _cut(outputs, self.children.get(step, 1))
 
     def transition(self, step: int) -> sde.Transition:
-        request, sigmas = self.request, self.schedule.sigmas
+        request = self.request
+        sigmas = self.schedule.sigmas
         if step not in self.children:
             return sde.Transition.euler(sigmas, step)
         normalizer = request.include_logprob_normalizer

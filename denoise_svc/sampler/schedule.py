@@ -44,7 +44,8 @@ class Schedules:
         """`tokens` are those of one picture."""
         if (own := self._model.own_sigmas(request)) is not None:
             return Schedule.of(own)
-        steps, unipc = request.num_inference_steps, request.solver == "unipc"
+        steps = request.num_inference_steps
+        unipc = request.solver == "unipc"
         return self._cached(tuple(request.sigmas), steps, tokens, request.flow_shift, unipc)
 
     def _make(self, given: Sequence[float], steps: int, tokens: int, flow_shift: float, unipc: bool) -> Schedule:

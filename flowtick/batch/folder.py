@@ -17,8 +17,10 @@ from flowtick.batch.plan import Plan, digest
 from flowtick.client.result import Result
 from flowtick.errors import Error, invalid, quote
 
-SETTINGS, MANIFEST = "batch.json", "manifest.jsonl"
-_LOCK, _DRAFT = ".flowtick.lock", ".flowtick.draft"
+SETTINGS = "batch.json"
+MANIFEST = "manifest.jsonl"
+_LOCK = ".flowtick.lock"
+_DRAFT = ".flowtick.draft"
 _RESERVED = re.compile(r"manifest\.jsonl|index(-\d+)?\.html|\d{6,}(\.safetensors|(-\d+)+\.(png|mp4))")
 _ELSEWHERE = "give another folder with -o"
 
@@ -40,7 +42,8 @@ class Folder:
     """Entering it takes the lock, and refuses all that can be refused before a model is loaded."""
 
     def __init__(self, path: Path, plan: Plan) -> None:
-        self.path, self._plan = path, plan
+        self.path = path
+        self._plan = plan
         self._lock = FileLock(path / _LOCK, timeout=0)
         # What an earlier run wrote in batch.json; empty for a new folder.
         self.stored: dict[str, Any] = {}
@@ -140,7 +143,8 @@ class Folder:
         self.settings |= {name: value for name, value in settings.items() if value is not None}
         if not self.stored:
             return
-        then, now = self.stored | self.stored["parameters"], settings | settings.get("parameters", {})
+        then = self.stored | self.stored["parameters"]
+        now = settings | settings.get("parameters", {})
         names = {*now, *(self.stored["parameters"] if "parameters" in settings else ())} - {"parameters"}
         changes = [
             "the prompts or their columns differ"

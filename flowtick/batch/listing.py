@@ -42,7 +42,8 @@ def _group(folder: Folder, index: int, row: Row, error: str | None) -> dict[str,
 
 
 def _manifest_line(group: dict[str, Any]) -> bytes:
-    line, metadata = {key: group[key] for key in _OWN_KEYS if key in group}, group["row"].metadata
+    line = {key: group[key] for key in _OWN_KEYS if key in group}
+    metadata = group["row"].metadata
     if clashing := {name: value for name, value in metadata.items() if name in _OWN_KEYS}:
         line["columns"] = clashing
     line |= {name: value for name, value in metadata.items() if name not in clashing}

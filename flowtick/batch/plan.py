@@ -38,7 +38,8 @@ class Plan:
 
     def request(self, index: int, seed: int) -> dict[str, Any]:
         """A row's keywords, in a batch of that seed. Its own win over the flags."""
-        own, flags = self.rows[index].parameters, {"output_type": "png", **self.flags}
+        own = self.rows[index].parameters
+        flags = {"output_type": "png", **self.flags}
         if "seed" in own and "seeds" in flags:
             flags.setdefault("num_outputs_per_prompt", len(flags.pop("seeds")))
         if {"seed", "seeds"}.isdisjoint(flags | own):

@@ -91,10 +91,13 @@ def _plan(method: str, flags: dict[str, Any]) -> "Plan":
 def _follow(job: "BatchRun", plan: "Plan", concurrency: int | None, output: Path) -> None:
     from tqdm import tqdm
 
-    total, before = len(plan.rows), len(plan.rows) - len(job.missing)
+    total = len(plan.rows)
+    before = len(plan.rows) - len(job.missing)
     if before:
         say(f"{output} already holds {before} of {total} prompts")
-    began, outputs, said = time.monotonic(), 0, set[str]()
+    began = time.monotonic()
+    outputs = 0
+    said = set[str]()
     # Results come in waves, so the rate is the whole run's. A log file gets few updates.
     how = {"unit": "prompt", "smoothing": 0, "mininterval": 0.1 if sys.stderr.isatty() else 10, "leave": False}
     try:

@@ -34,7 +34,8 @@ def run(flags: dict[str, Any]) -> None:
         batch.run("generate", flags)
         return
     batch.refuse_flags(flags)
-    parameters, output = shared.parameters(flags), flags["output"] or Path("out.png")
+    parameters = shared.parameters(flags)
+    output = flags["output"] or Path("out.png")
     # All that can be checked is, before a stack is started.
     if parameters.keys().isdisjoint((*PROMPTS, "past_key_values", "image")):
         raise invalid("prompt", 'is missing; try: flowtick generate "a red circle" -o out.png')

@@ -36,7 +36,8 @@ class AsyncClient:
         tls: bool | str | os.PathLike[str] = False,
         queue_wait: float = 600.0,
     ) -> None:
-        self.address, self._queue_wait = address, queue_wait
+        self.address = address
+        self._queue_wait = queue_wait
         self._peer = Peer.of(address, token, tls)
         self._closed = False
         self._uploads: set[Any] = set()
@@ -150,7 +151,8 @@ class AsyncClient:
 
     async def _events(self, call: calls.Call) -> AsyncGenerator[Event, None]:
         while True:
-            collector, last = Collector(call.warnings), None
+            collector = Collector(call.warnings)
+            last = None
             reply = self._start(call.method, *call.next_try(), call.metadata)
             try:
                 async for message in reply:

@@ -46,7 +46,8 @@ class Stream(Iterator[Event]):
     @staticmethod
     def _read(stub: GatewayStub, peer: Peer, call: calls.Call, switch: _Switch) -> Iterator[Event]:
         while not switch.off.is_set():
-            collector, last = Collector(call.warnings), None
+            collector = Collector(call.warnings)
+            last = None
             request, timeout = call.next_try()
             switch.reply = reply = _start(getattr(stub, call.method), request, peer, timeout, call.metadata)
             try:
@@ -113,7 +114,8 @@ class Client:
         tls: bool | str | os.PathLike[str] = False,
         queue_wait: float = 600.0,
     ) -> None:
-        self.address, self._queue_wait = address, queue_wait
+        self.address = address
+        self._queue_wait = queue_wait
         self._peer = Peer.of(address, token, tls)
         self._channel = self._peer.open(grpc)
         self._stub = GatewayStub(self._channel)

@@ -37,7 +37,8 @@ class Call:
         self._address = address
         self._tries = 0
         self._timeout = timeout(request)
-        self._began, self._patience = time.monotonic(), min(queue_wait, self._timeout or queue_wait)
+        self._began = time.monotonic()
+        self._patience = min(queue_wait, self._timeout or queue_wait)
 
     def next_try(self) -> tuple[pb.Request, float | None]:
         """The request and its gRPC timeout."""

@@ -69,7 +69,8 @@ class Collector:
         return None
 
     def _result(self, summary: pb.Result) -> Result:
-        arrays, outputs = self._tensors.arrays(), len(summary.seeds)
+        arrays = self._tensors.arrays()
+        outputs = len(summary.seeds)
         arrays |= {
             name: np.array(values, dtype) for name, dtype in TOKENS.items() if (values := getattr(summary, name))
         }

@@ -71,7 +71,8 @@ def _items(name: str, value: Any) -> list[Any]:
 
 
 def _scalar(name: str, value: Any) -> Any:
-    kind, value = FIELDS[name].type, _plain(value)
+    kind = FIELDS[name].type
+    value = _plain(value)
     if kind == FieldDescriptor.TYPE_STRING:
         return text(name, value)
     if kind == FieldDescriptor.TYPE_BOOL:
@@ -132,10 +133,8 @@ def _image(name: str, value: Any) -> bytes:
     try:
         if isinstance(value, str | os.PathLike):
             return Path(value).read_bytes()
-        image, file = (
-            value if isinstance(value, Image.Image) else Image.fromarray(tensors.as_array(value)),
-            io.BytesIO(),
-        )
+        image = value if isinstance(value, Image.Image) else Image.fromarray(tensors.as_array(value))
+        file = io.BytesIO()
         image.save(file, "PNG", compress_level=1, exif=image.getexif())
         return file.getvalue()
     except (OSError, TypeError, ValueError, IndexError) as error:

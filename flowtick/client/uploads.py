@@ -83,7 +83,8 @@ def adapter(name: str, weights: WeightsSource, alpha: float | None) -> Upload:
     upload, config = (_from_dict(weights), {}) if isinstance(weights, Mapping) else _adapter_files(_path(weights))
     peft_config.require_plain_lora(config)
     upload.header.name = text("name", name)
-    lora, names = upload.header.lora, [spec.name for spec in upload.header.tensors]
+    lora = upload.header.lora
+    names = [spec.name for spec in upload.header.tensors]
     lora.use_rslora = bool(config.get("use_rslora"))
     if alpha is not None:
         if any(name.endswith(".alpha") for name in names):
@@ -129,7 +130,8 @@ def _widened(tensor: Any) -> np.ndarray:
 
 def _from_files(files: list[Path]) -> tuple[Upload, dict[str, str]]:
     """The upload, and the files' metadata."""
-    upload, metadata = Upload(), dict[str, str]()
+    upload = Upload()
+    metadata = dict[str, str]()
     for path in files:
         try:
             file = safe_open(path, "np")
@@ -140,7 +142,8 @@ def _from_files(files: list[Path]) -> tuple[Upload, dict[str, str]]:
         metadata |= file.metadata() or {}
         read_float8 = _float8_reader(path)
         for name in file.offset_keys():
-            code, shape = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
+            code = file.get_slice(name).get_dtype()
+            shape = file.get_slice(name).get_shape()
             if code in _FLOAT8:
                 upload.add(name, "float32", shape, partial(read_float8, name))
             else:

@@ -95,7 +95,8 @@ class Reader:
     async def _form(self) -> dict[str, Any]:
         """`name[]`, or a name that comes again, makes a list."""
         values: dict[str, list[Any]] = {}
-        lists, parts = set(), 0
+        lists = set()
+        parts = 0
         async for part in await self._request.multipart():
             parts += 1
             if not isinstance(part, BodyPartReader) or not part.name or parts > _MAX_PARTS:

@@ -70,7 +70,8 @@ def _status(error: Error) -> int:
 
 
 def _response(error: Error) -> web.Response:
-    status, headers = _status(error), {}
+    status = _status(error)
+    headers = {}
     if error.retry_after is not None:
         headers["Retry-After"] = str(math.ceil(error.retry_after))
         headers["Retry-After-Ms"] = str(math.ceil(1000 * error.retry_after))

@@ -180,7 +180,8 @@ def defaults(capabilities: pb.Capabilities, edit: bool) -> dict[str, Any]:
 
 def _steps(given: dict[str, Any], unset: dict[str, Any]) -> int:
     """About how many will run. A bad value is the gateway's to refuse."""
-    steps, sigmas = given.get("num_inference_steps"), given.get("sigmas")
+    steps = given.get("num_inference_steps")
+    sigmas = given.get("sigmas")
     if type(steps) is not int or not 0 < steps < 2**31:
         steps = len(sigmas) if isinstance(sigmas, list) and sigmas else unset.get("num_inference_steps", 1)
     strength = (unset | given).get("strength")

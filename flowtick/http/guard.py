@@ -52,7 +52,8 @@ class Guard:
 
     def _check_site(self, request: web.Request) -> None:
         """Browsers send Sec-Fetch-Site to secure addresses, and Origin with every POST. Programs send neither."""
-        site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
+        site = request.headers.get("Sec-Fetch-Site")
+        origin = request.headers.get("Origin")
         if site is not None:
             ours = site == "same-origin"
         else:

@@ -49,7 +49,8 @@ def event(kind: str, fields: dict[str, Any]) -> bytes:
 
 def _pictures(order: Order, result: Result) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Each picture's own fields, and those that they share."""
-    files, warnings = result.files, [*order.warnings, *result.warnings]
+    files = result.files
+    warnings = [*order.warnings, *result.warnings]
     if not files:
         raise invalid("model", "made something other than pictures; call it over gRPC")
     with Image.open(io.BytesIO(files[0]), formats=IMAGE_FORMATS) as first:

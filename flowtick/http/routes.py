@@ -56,7 +56,8 @@ class Routes:
         return web.json_response({"object": "list", "data": list((await self._listing()).values())})
 
     async def _model(self, request: web.Request) -> web.Response:
-        name, models = request.match_info["name"], await self._listing()
+        name = request.match_info["name"]
+        models = await self._listing()
         if name not in models:
             raise _no_model(name)
         return web.json_response(models[name])

@@ -98,9 +98,12 @@ def assign(shares: list[float], cards: dict[str, int]) -> list[str]:
 
 class RaySupervisor:
     def __init__(self, command: Command, moved: Callable[[], None], ray: Any, place: dict[str, Any]) -> None:
-        self.role, self.address = command.role, ""
+        self.role = command.role
+        self.address = ""
         self.ready: Future[str] = Future()
-        self._ray, self._moved, self._stopped = ray, moved, threading.Event()
+        self._ray = ray
+        self._moved = moved
+        self._stopped = threading.Event()
         actor = ray.remote(max_restarts=-1, **place)(_Stage)
         self._actor = actor.remote(command, "OMP_NUM_THREADS" in os.environ)
         self._thread = threading.Thread(target=self._supervise, name=f"flowtick-{self.role}", daemon=True)

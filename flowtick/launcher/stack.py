@@ -47,7 +47,8 @@ class Stack:
         self._flags = flags = {name: value for name, value in flags.items() if value is not None}
         for group in options.SERVE.values():
             group.pick(flags)
-        self._serving, self._layout = options.ServerOptions.pick(flags), options.StackOptions.pick(flags)
+        self._serving = options.ServerOptions.pick(flags)
+        self._layout = options.StackOptions.pick(flags)
         server.check(self._serving)
         options.GatewayOptions.pick(flags).check_tokens(self._serving)
         self._http = options.HttpOptions.pick(flags)
@@ -59,7 +60,8 @@ class Stack:
         self._front: LocalSupervisor | None = None
         self._stages: list[Supervisor] = []
         self._gateway: LocalSupervisor | None = None
-        self._closing, self._publishing = contextlib.ExitStack(), threading.Lock()
+        self._closing = contextlib.ExitStack()
+        self._publishing = threading.Lock()
         atexit.register(self.close)
         try:
             self._folder = Path(self._closing.enter_context(tempfile.TemporaryDirectory(prefix="flowtick-")))

@@ -40,9 +40,13 @@ def announce(moved: Callable[[], None], stopped: threading.Event) -> None:
 
 class LocalSupervisor:
     def __init__(self, command: Command, moved: Callable[[], None], same_port: bool = False) -> None:
-        self.role, self.address = command.role, ""
-        self._command, self._moved, self._same_port = command, moved, same_port
-        self._stopped, self._lock = threading.Event(), threading.Lock()
+        self.role = command.role
+        self.address = ""
+        self._command = command
+        self._moved = moved
+        self._same_port = same_port
+        self._stopped = threading.Event()
+        self._lock = threading.Lock()
         self.child = Child(command)
         self.ready = self.child.ready
         # What the first process asks for its successors: all there once it is ready.

@@ -183,7 +183,8 @@ class FlowModel(ABC):
     def mu(self, tokens: int, steps: int) -> float:
         """The dynamic shift for one picture of so many tokens, if the checkpoint's scheduler has one."""
         config = self.scheduler_config
-        fewest, most = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+        fewest = config.get("base_image_seq_len", 256)
+        most = config.get("max_image_seq_len", 4096)
         slope = (config.get("max_shift", 1.15) - config.get("base_shift", 0.5)) / (most - fewest)
         return tokens * slope + (config.get("base_shift", 0.5) - slope * fewest)
 

@@ -33,7 +33,8 @@ class Row(NamedTuple):
 
 def velocities(family: type[FlowModel], transformer: Any, rows: Sequence[Row], dtype: torch.dtype) -> Tensor:
     """[N, ...] in fp32, for rows of one form. Every input is a fresh tensor: a kernel may round by its address."""
-    first, device = rows[0], rows[0].latents.device
+    first = rows[0]
+    device = rows[0].latents.device
     prompt: dict[str, Tensor] = {}
     for name, tensor in first.prompt.items():
         joined = pad_sequence([row.prompt[name][0] for row in rows], batch_first=True)

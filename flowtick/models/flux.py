@@ -47,7 +47,8 @@ class Flux(FlowModel):
         return served
 
     def tokenize(self, prompt: Prompt) -> Tokens:
-        clip, t5 = self.parts["tokenizer"], self.parts["tokenizer_2"]
+        clip = self.parts["tokenizer"]
+        t5 = self.parts["tokenizer_2"]
         return Tokens(
             prompt.padded(clip, self.parts["text_encoder"], clip.model_max_length, "tokenizer"),
             prompt.for_t5().padded(t5, self.parts["text_encoder_2"], prompt.max_length, "tokenizer_2"),
@@ -70,7 +71,8 @@ class Flux(FlowModel):
 
     @classmethod
     def velocity(cls, transformer: Any, inputs: Inputs) -> Tensor:
-        embeds, device = inputs.prompt["prompt_embeds"], inputs.latents.device
+        embeds = inputs.prompt["prompt_embeds"]
+        device = inputs.latents.device
         positions = torch.cartesian_prod(*(torch.arange(size, device=device) for size in (1, *inputs.grid())))
         return transformer(
             hidden_states=inputs.latents,

@@ -43,7 +43,8 @@ class Flux2Klein(FlowModel):
         return served
 
     def tokenize(self, prompt: Prompt) -> Tokens:
-        tokenizer, length = self.parts["tokenizer"], prompt.max_length
+        tokenizer = self.parts["tokenizer"]
+        length = prompt.max_length
         text = prompt.chat(tokenizer, enable_thinking=False)
         ids = prompt.tokens(tokenizer, self.parts["text_encoder"], length, "tokenizer", text)
         mask = [True] * len(ids) + [False] * (length - len(ids))
@@ -85,7 +86,8 @@ class Flux2Klein(FlowModel):
         )[0]
 
     def decode(self, latents: Tensor, height: int, width: int) -> Tensor:
-        vae, side = self.parts["vae"], 2 * self.vae_stride
+        vae = self.parts["vae"]
+        side = 2 * self.vae_stride
         std = (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()
         patches = latents.to(vae.dtype) * std + vae.bn.running_mean
         return vae.decode(unpack(patches, height // side, width // side)[None]).sample[0]

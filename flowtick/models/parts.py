@@ -56,7 +56,8 @@ def check(kind: Any, checkpoint: Checkpoint, folder: str, whole: bool = False) -
     """Refuse what a model's headers show to be wrong. Reads no weights."""
     from accelerate import init_empty_weights
 
-    where, config = checkpoint.path / folder, checkpoint.part_config(folder)
+    where = checkpoint.path / folder
+    config = checkpoint.part_config(folder)
     if not config:
         raise invalid("model", f"{where} lacks its config.json; download the model again")
     choice = checkpoint.choice(folder)
@@ -100,7 +101,8 @@ def load_model(
     check(kind, checkpoint, folder, whole)
     library = importlib.import_module("diffusers" if _of_diffusers(kind) else "transformers")
     library.logging.disable_progress_bar()  # it would break up the log's lines
-    where, variant = checkpoint.path / folder, checkpoint.choice(folder).variant
+    where = checkpoint.path / folder
+    variant = checkpoint.choice(folder).variant
     try:
         model, report = kind.from_pretrained(
             where,

@@ -142,7 +142,8 @@ class QwenImage(FlowModel):
         return sde.guide(positive, negative, scales.true_cfg_scale, scales.cfg_normalize)
 
     def decode(self, latents: Tensor, height: int, width: int) -> Tensor:
-        vae, side = self.parts["vae"], 2 * self.vae_stride
+        vae = self.parts["vae"]
+        side = 2 * self.vae_stride
         frame = unpack(latents, height // side, width // side)[None, :, None].to(vae.dtype)
         mean, std = (frame.new_tensor(vae.config[name]).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std"))
         return vae.decode(frame * std + mean).sample[0, :, 0]

@@ -116,7 +116,9 @@ class QwenImage21(FlowModel):
 
     @classmethod
     def velocity(cls, transformer: Any, inputs: Inputs) -> Tensor:
-        prompt, latents, grids = inputs.prompt, inputs.latents, [inputs.grid()]
+        prompt = inputs.prompt
+        latents = inputs.latents
+        grids = [inputs.grid()]
         tokens = latents.shape[1]
         slots = torch.zeros(prompt["prompt_embeds"].shape[:2], dtype=torch.bool)
         if "image_latents" in prompt:

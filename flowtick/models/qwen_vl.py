@@ -84,7 +84,8 @@ class Processor:
         raise invalid(prompt.field, f"has a run of {placeholders} {_PLACEHOLDER}; for its image, give {counts}")
 
     def _cut(self, prompt: Prompt, ids: list[int], prefix: int) -> tuple[int, ...]:
-        length, most = len(ids) - prefix, prompt.max_length
+        length = len(ids) - prefix
+        most = prompt.max_length
         remedy = "apply the model's chat template before tokenising, or send text"
         if length < 1:
             raise invalid(

@@ -33,7 +33,8 @@ class StableDiffusion3(FlowModel):
         self.encoder_parts = (*_CLIPS[0], *_CLIPS[1], *(_T5 if self.has_t5 else ()))
 
     def describe(self) -> pb.Capabilities:
-        config, stride = self.config, self.vae_stride
+        config = self.config
+        stride = self.vae_stride
         side = config["sample_size"] * stride
         forms = prompt_fields("prompt_ids", "pooled_prompt_embeds", *(["t5_prompt_ids"] if self.has_t5 else []))
         return pb.Capabilities(

@@ -78,7 +78,8 @@ class SenseNova(FlowModel):
 
     def tokenize(self, prompt: Prompt) -> Tokens:
         """The text is one branch's whole conversation, with a placeholder for each image."""
-        images, mark = tuple(prompt.images), sensenova.PLACEHOLDER
+        images = tuple(prompt.images)
+        mark = sensenova.PLACEHOLDER
         marked = (prompt.text or "").replace(mark, sensenova.IMAGE_START + mark + sensenova.IMAGE_END, len(images))
         tokenizer = self.parts["tokenizer"]
         texts = [tokenizer.encode(run, add_special_tokens=False) for run in marked.split(mark, len(images))]
@@ -88,7 +89,9 @@ class SenseNova(FlowModel):
 
     def encode(self, tokens: Tokens, device: torch.device) -> dict[str, Tensor]:
         """The decoder's inputs, and their positions: time, row and column. The tokens of an image share one time."""
-        embeds, positions, time = [], [], 0
+        embeds = []
+        positions = []
+        time = 0
         for ids, image in zip(tokens.texts, (*tokens.images, None), strict=True):
             embeds.append(self.parts["words"](torch.tensor(ids, device=device)))
             positions.append(F.pad(torch.arange(time, time + len(ids))[:, None], (0, 2)))
@@ -119,7 +122,8 @@ class SenseNova(FlowModel):
         return 1 - times
 
     def noise_scale(self, height: int, width: int) -> float:
-        scale, mode = self.config.get("noise_scale", 1.0), self.config.get("noise_scale_mode")
+        scale = self.config.get("noise_scale", 1.0)
+        mode = self.config.get("noise_scale_mode")
         if mode in ("resolution", "dynamic", "dynamic_sqrt"):
             tokens = height * width // self.side**2
             scale *= math.sqrt(tokens / self.config.get("noise_scale_base_image_seq_len", 256))

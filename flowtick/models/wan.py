@@ -35,11 +35,13 @@ class Wan(FlowModel):
         self.transformers = [name for name in experts.NAMES if parts.present(checkpoint, name)]
 
     def describe(self) -> pb.Capabilities:
-        config, index = self.config, self.checkpoint.config("model_index.json")
+        config = self.config
+        index = self.checkpoint.config("model_index.json")
         # Wan 2.1's VAE was saved before its config had these.
         stride = self.vae_config.get("scale_factor_spatial") or 8
         frame_stride = self.vae_config.get("scale_factor_temporal") or 4
-        side, positions = stride * config["patch_size"][1], config["rope_max_seq_len"]
+        side = stride * config["patch_size"][1]
+        positions = config["rope_max_seq_len"]
         served = pb.Capabilities(
             parameters=[*prompt_fields("prompt_ids"), "max_sequence_length", "guidance_scale", "num_frames", "fps"],
             remedies={"true_cfg_scale": "guidance_scale is this model's classifier-free guidance"},

@@ -26,9 +26,12 @@ def _causal(vae: Any, latents: Tensor) -> Iterator[Tensor]:
 
 def _tiled(vae: Any, latents: Tensor) -> Iterator[Tensor | None]:
     """On the square tiles of its `tiled_decode`. Nothing is whole until the last tile is."""
-    ratio, patch = vae.spatial_compression_ratio, vae.config.patch_size or 1
-    side, stride = vae.tile_sample_min_height, vae.tile_sample_stride_height
-    kept, overlap = stride // patch, (side - stride) // patch
+    ratio = vae.spatial_compression_ratio
+    patch = vae.config.patch_size or 1
+    side = vae.tile_sample_min_height
+    stride = vae.tile_sample_stride_height
+    kept = stride // patch
+    overlap = (side - stride) // patch
     above: list[Tensor] = []
     strips = []
     for top in range(0, latents.shape[3], stride // ratio):

@@ -136,7 +136,8 @@ async def serve(
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (service.name, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server, descriptor_pool.Default())
-    address, credentials = channels.join(options.host, options.port), check(options)
+    address = channels.join(options.host, options.port)
+    credentials = check(options)
     port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     if loopback_port is not None:
         listenable("127.0.0.1", loopback_port, "loopback_port").close()

@@ -13,7 +13,8 @@ from flowtick.errors import Error, invalid, quote
 
 class Incoming:
     def __init__(self, context: Any, stall_timeout: float | None = None) -> None:
-        self._context, self._stall_timeout = context, stall_timeout
+        self._context = context
+        self._stall_timeout = stall_timeout
         self.size = 0
 
     async def header(self) -> pb.WeightsHeader:

@@ -80,7 +80,9 @@ def _require(result: Result, index: int, needed: list[str]) -> None:
 
 
 def _moves(rollout: Result, index: int) -> Batch:
-    asked, steps, outputs = rollout.parameters, rollout.sde_steps, len(rollout.seeds)
+    asked = rollout.parameters
+    steps = rollout.sde_steps
+    outputs = len(rollout.seeds)
     if not asked["logprobs"]:
         raise invalid("logprobs", f"rollout {index} was made without log-probs; leave logprobs on to train")
     # Without the state after the last step, each step's own is in `all_next_latents`.
@@ -112,7 +114,8 @@ def _pictures(result: Result, index: int) -> Batch:
     _require(result, index, ["latents", "prompt_embeds"])
     if result.parameters.get("stop_step", math.inf) < result.parameters["num_inference_steps"]:
         raise invalid("stop_step", f"rollout {index} stopped early, so its latents are not clean; let it finish")
-    latents, outputs = to_torch(result.latents), len(result.seeds)
+    latents = to_torch(result.latents)
+    outputs = len(result.seeds)
     return Batch(
         latents=latents,
         next_latents=latents,

@@ -84,7 +84,8 @@ def step(model: Any, batch: Batch, velocity: Velocity = velocity, exact: bool = 
     if velocities.shape != batch.latents.shape:
         shapes = f"returned {list(velocities.shape)}; return the shape of batch.latents, {list(batch.latents.shape)}"
         raise invalid("velocity", shapes)
-    means, log_probs = [], []
+    means = []
+    log_probs = []
     for one, latents, own, after in zip(batch.settings, batch.latents, velocities, batch.next_latents, strict=True):
         means.append(one.transition.mean(latents, own))
         log_probs.append(one.transition.log_prob(sde.as_matrix(means[-1]), sde.as_matrix(after)))

@@ -38,7 +38,8 @@ def check(request: pb.Request, capabilities: pb.Capabilities, limits: Limits) ->
 
 
 def _frames(request: pb.Request, capabilities: pb.Capabilities, latents: np.ndarray) -> int:
-    rule, stride = capabilities.frames, capabilities.latent_stride or capabilities.size_multiple
+    rule = capabilities.frames
+    stride = capabilities.latent_stride or capabilities.size_multiple
     each = capabilities.latent_channels * (request.height // stride) * (request.width // stride)
     held = math.prod(latents.shape[1:]) // max(each, 1)
     return max(held - rule.hidden - 1, 0) * rule.stride + 1

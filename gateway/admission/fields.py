@@ -98,7 +98,8 @@ def check_method(method: str, capabilities: pb.Capabilities) -> None:
 
 
 def _check_adapters(request: pb.Request) -> None:
-    names, scales = request.adapters, request.lora_scales
+    names = request.adapters
+    scales = request.lora_scales
     if names and request.HasField("adapter"):
         raise invalid("adapters", "was given with adapter; give one of them")
     if len(set(names)) < len(names):

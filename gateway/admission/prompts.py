@@ -99,7 +99,8 @@ def _embeddings(name: str, asked: pb.Request, capabilities: pb.Capabilities, lon
         raise invalid(name, f"has shape {list(embeds.shape)}; give one prompt, as [L, {width}] or [1, L, {width}]")
     embeds = embeds.reshape(1, -1, width)
     if (mask_name := f"{name}_mask") in given(asked):
-        mask, rows = tensors.decode(getattr(asked, mask_name), mask_name), embeds.shape[1]
+        mask = tensors.decode(getattr(asked, mask_name), mask_name)
+        rows = embeds.shape[1]
         if mask.shape not in ((rows,), (1, rows)):
             raise invalid(mask_name, f"has shape {list(mask.shape)}; give [{rows}] or [1, {rows}]")
         kept = np.count_nonzero(mask)

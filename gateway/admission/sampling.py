@@ -122,7 +122,8 @@ def _check_schedule(request: pb.Request) -> None:
             raise invalid("sigmas", "must each be above 0 and at most 1; the final 0 is added for you")
         if not (np.diff(np.array([*request.sigmas, 0], np.float32)) < 0).all():
             raise invalid("sigmas", "must fall at every step, in fp32; sort them and remove repeats")
-    steps, stop = request.num_inference_steps, stop_step(request)
+    steps = request.num_inference_steps
+    stop = stop_step(request)
     if stop > steps:
         raise invalid("stop_step", f"{stop} is past the schedule; give at most num_inference_steps, {steps}")
     if request.start_step and request.start_step >= stop:
@@ -138,7 +139,8 @@ def _check_schedule(request: pb.Request) -> None:
 
 
 def _check_latents(request: pb.Request, shape: tuple[int, ...]) -> None:
-    latents, outputs = finite_floats("latents", request.latents), request.num_outputs_per_prompt
+    latents = finite_floats("latents", request.latents)
+    outputs = request.num_outputs_per_prompt
     if latents.shape not in ((1, *shape), (outputs, *shape)):
         raise invalid(
             "latents",

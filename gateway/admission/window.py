@@ -41,12 +41,14 @@ def idle_tail(request: pb.Request) -> bool:
 def _check_steps(request: pb.Request) -> None:
     """Steps [low, high) are all that the window can reach."""
     if request.sde_steps:
-        name, steps = "sde_steps", list(request.sde_steps)
+        name = "sde_steps"
+        steps = list(request.sde_steps)
         if request.HasField("sde_window_size") or request.sde_window_range:
             raise invalid(name, "replaces sde_window_size and sde_window_range; leave those out")
         if steps != sorted(set(steps)):
             raise invalid(name, f"must rise, without repeats; sort {quote(steps)}")
-        low, high = steps[0], steps[-1] + 1
+        low = steps[0]
+        high = steps[-1] + 1
     elif request.HasField("sde_window_size"):
         name = "sde_window_range"
         if len(request.sde_window_range) != 2 or request.sde_window_range[0] >= request.sde_window_range[1]:
@@ -58,12 +60,15 @@ def _check_steps(request: pb.Request) -> None:
                 "sde_window_size", f"{request.sde_window_size} does not fit in steps [{low}, {high}); {remedy}"
             )
     else:
-        name, low, high = "sde_window_size", skipped_steps(request), request.num_inference_steps - 1
+        name = "sde_window_size"
+        low = skipped_steps(request)
+        high = request.num_inference_steps - 1
         if low == high:
             raise invalid(
                 "num_inference_steps", f"one step leaves the default window empty; give more, or sde_steps=[{low}]"
             )
-    start, stop = start_step(request), stop_step(request)
+    start = start_step(request)
+    stop = stop_step(request)
     if low < start or high > stop:
         raise invalid(
             name,

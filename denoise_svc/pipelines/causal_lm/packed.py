@@ -23,7 +23,8 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     if attention_mask is not None or any(options.get(name) is not None for name in ("softcap", "s_aux")):
         raise NotImplementedError("the model's attention takes more than a scale and a window")
-    scale, window = options.get("scaling"), options.get("sliding_window")
+    scale = options.get("scaling")
+    window = options.get("sliding_window")
     return attend(options["spans"], module.layer_idx, query, key, value, scale, window), None
 
 
@@ -33,7 +34,8 @@ AttentionInterface.register(_ATTENTION, _attention)
 class SpanActivation(torch.nn.Module):
     def __init__(self, function: torch.nn.Module, spans: list[Span]) -> None:
         super().__init__()
-        self.function, self.spans = function, spans
+        self.function = function
+        self.spans = spans
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return activate(self.function, x, self.spans)
@@ -43,7 +45,8 @@ class Packed:
     part_tokens = PART_TOKENS
 
     def __init__(self, model: Any, placement: Placement) -> None:
-        self.model, self.placement = model, placement
+        self.model = model
+        self.placement = placement
         self.pass_tokens = 0 if placement.deterministic else _PASS_TOKENS
         # The running pass's, for the activations, to which transformers hands no arguments.
         self.spans: list[Span] = []
@@ -55,7 +58,8 @@ class Packed:
         """Take the model over, or leave it as it was if packing would change its results."""
         if not _only_attention_mixes_tokens(model):
             return None
-        packed, stock_attention = cls(model, placement), model.config._attn_implementation
+        packed = cls(model, placement)
+        stock_attention = model.config._attn_implementation
         expected = [model(torch.tensor([ids], device=placement.device)).logits[0, -1] for ids in _PROBES]
         model.set_attn_implementation(_ATTENTION)
         if not packed._gives(torch.stack(expected).float()):
@@ -86,12 +90,14 @@ class Packed:
 
     def share(self, ids: list[int]) -> None:
         """Prefill, once, tokens with which many prompts begin."""
-        self.shared_ids, self.shared = ids, KVCache(len(ids))
+        self.shared_ids = ids
+        self.shared = KVCache(len(ids))
         self.logits([(self.shared, ids, 0, len(ids))])
 
     def open(self, ids: list[int], capacity: int) -> tuple[KVCache, int]:
         """A prompt's cache, and how many of its tokens are in it already."""
-        cache, known = KVCache(capacity), len(self.shared_ids)
+        cache = KVCache(capacity)
+        known = len(self.shared_ids)
         if len(ids) <= known or ids[:known] != self.shared_ids:
             return cache, 0
         for layer, stored in self.shared.layers.items():

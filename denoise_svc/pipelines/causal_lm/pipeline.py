@@ -35,7 +35,8 @@ class Pipeline(DenoiserHalf[TextState]):
         super().__init__(checkpoint, placement, options)
         avoid_attention_plans()
         self.model, self.tokenizer = _load(checkpoint, placement)
-        config, generation = self.model.config.get_text_config(), self.model.generation_config
+        config = self.model.config.get_text_config()
+        generation = self.model.generation_config
         self.context = getattr(config, "max_position_embeddings", None) or sys.maxsize
         self.vocabulary = self.model.get_input_embeddings().num_embeddings
         self.cache_bytes_per_token = _cached_per_token(config) * placement.dtype.itemsize
@@ -78,7 +79,8 @@ class Pipeline(DenoiserHalf[TextState]):
         return ids
 
     def start(self, job: Job) -> TextState:
-        request, ids = job.request, self._prompt(job.request)
+        request = job.request
+        ids = self._prompt(job.request)
         cache, cached = self.engine.open(ids, len(ids) + request.max_tokens)
         # A model without a chat template continues the examples' layout, in which a line is a turn.
         line = self.tokenizer.encode("\n", add_special_tokens=False)[-1:]

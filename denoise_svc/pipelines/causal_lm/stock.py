@@ -27,7 +27,8 @@ class Stock:
     part_tokens = sys.maxsize
 
     def __init__(self, model: Any, placement: Placement) -> None:
-        self.model, self.placement = model, placement
+        self.model = model
+        self.placement = placement
         self.options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
     def open(self, ids: list[int], capacity: int) -> tuple[Past, int]:
@@ -42,8 +43,10 @@ class Stock:
 
     def _feed(self, past: Past, ids: list[int]) -> None:
         # A call that raises leaves its cache half written, so the cache is out of `past` meanwhile.
-        keyword, past.keyword = past.keyword, {}
+        keyword = past.keyword
+        past.keyword = {}
         new = self.placement.upload(torch.tensor([ids[past.length if keyword else 0 :]]))
         output = self.model(new, use_cache=True, **keyword, **self.options)
         past.keyword = {name: cache for name, cache in output.items() if name in _CACHE_NAMES}
-        past.length, past.logits = len(ids), output.logits[0, -1].float().clone()
+        past.length = len(ids)
+        past.logits = output.logits[0, -1].float().clone()

@@ -32,8 +32,10 @@ _UNSUPPORTED = ("guidance_embeds", "use_additional_t_cond", "use_layer3d_rope")
 
 def expected_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     """Every tensor of a transformer with this config."""
-    head_dim, text = config["attention_head_dim"], config["joint_attention_dim"]
-    width, channels = config["num_attention_heads"] * head_dim, config["in_channels"]
+    head_dim = config["attention_head_dim"]
+    text = config["joint_attention_dim"]
+    width = config["num_attention_heads"] * head_dim
+    channels = config["in_channels"]
     linears = {
         "img_in": (width, channels),
         "txt_in": (width, text),
@@ -62,8 +64,10 @@ class Layers:
         """Holds nothing until `fill` or `load`. `offload` keeps the modulation weights on the host."""
         if unsupported := [name for name in _UNSUPPORTED if config.get(name)]:
             raise invalid("model", f"its transformer sets {unsupported[0]}, which is not supported; use Qwen-Image")
-        self.config, self.shapes = config, expected_shapes(config)
-        self.placement, self._offload = placement, offload and placement.cuda
+        self.config = config
+        self.shapes = expected_shapes(config)
+        self.placement = placement
+        self._offload = offload and placement.cuda
         self.kernels = kernels
         self.linears: dict[str, Linear] = {}
         self.norms: dict[str, torch.Tensor] = {}

@@ -76,7 +76,8 @@ class Modulation:
             # Row by row: a CPU rounds the last few numbers of a tensor another way.
             return torch.stack([F.silu(row) for row in x])
 
-        layers, placement = self._layers, self._layers.placement
+        layers = self._layers
+        placement = self._layers.placement
         angles = [1000 * (time * self._frequencies) for time in (*times, *[0.0] * (_AHEAD - len(times)))]
         x = placement.upload(torch.stack([torch.cat((row.cos(), row.sin())) for row in angles])).to(placement.dtype)
         x = silu(layers("time_text_embed.timestep_embedder.linear_1", x, lora))

@@ -59,7 +59,8 @@ class PackedNetwork(Network[Context]):
         return self.modulation.held_bytes(steps) if self.placement.cuda else 0
 
     def context(self, job: Job, schedule: Schedule) -> Context:
-        lora, grid = Lora.of(job), self._grid(job.request.height, job.request.width)
+        lora = Lora.of(job)
+        grid = self._grid(job.request.height, job.request.width)
         branches = parameters.branches(job.conditioning)
         editing = "image_latents" in job.conditioning
         grids = [(rows, columns) for rows, columns in job.conditioning["image_grids"][0].tolist()] if editing else []
@@ -142,7 +143,8 @@ class Pipeline(Sampler):
         super().__init__(checkpoint, placement, options, family)
 
     def load_network(self, options: DenoiserOptions) -> Network[Any]:
-        checkpoint, placement = self.model.checkpoint, self.placement
+        checkpoint = self.model.checkpoint
+        placement = self.placement
         if options.exact:
             return StockNetwork(self.model, placement, options)
         chosen = kernels.choose(placement, options.eager)

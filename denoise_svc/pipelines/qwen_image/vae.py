@@ -24,7 +24,8 @@ class Vae(nn.Module):
         stock.encoder = stock.quant_conv = nn.Identity()
         stock.decoder = _Decoder(stock.decoder, kernels)
         self.stock = nn.Module.to(stock, placement.device, placement.dtype)
-        self.channels, self.stride = stock.config.z_dim, stock.spatial_compression_ratio
+        self.channels = stock.config.z_dim
+        self.stride = stock.spatial_compression_ratio
         self._tile_above = tile_above
         for name in ("latents_mean", "latents_std"):
             values = torch.tensor(stock.config[name], device=placement.device, dtype=placement.dtype)
@@ -47,14 +48,17 @@ def _flat(conv: Any) -> nn.Module:
         return conv
     weight = conv.weight[:, :, -1] if conv.weight.ndim == 5 else conv.weight
     flat = nn.Conv2d(weight.shape[1], weight.shape[0], weight.shape[2], padding=weight.shape[2] // 2, device="meta")
-    flat.weight, flat.bias = nn.Parameter(weight.clone(memory_format=torch.channels_last)), conv.bias
+    flat.weight = nn.Parameter(weight.clone(memory_format=torch.channels_last))
+    flat.bias = conv.bias
     return flat
 
 
 class _Norm(nn.Module):
     def __init__(self, stock: Any, kernels: Kernels, silu: bool = True) -> None:
         super().__init__()
-        self.gain, self._kernels, self._silu = nn.Parameter(stock.gamma.flatten() * stock.scale), kernels, silu
+        self.gain = nn.Parameter(stock.gamma.flatten() * stock.scale)
+        self._kernels = kernels
+        self._silu = silu
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._kernels.normalize(x[0].permute(1, 2, 0), self.gain.data)[None].permute(0, 3, 1, 2)

@@ -33,7 +33,8 @@ def export(prefixes: Mapping[str, Prefix], fingerprint: str, images: int) -> Cac
 
 
 def check(cache: Cache, request: pb.Request, reader: Decoder, dtype: torch.dtype) -> None:
-    tensor, branches = cache.tensor, cache.metadata.branches
+    tensor = cache.tensor
+    branches = cache.metadata.branches
     names = [branch.name for branch in branches]
     in_order = names[:1] == ["full"] and names == [name for name in _NAMES.values() if name in names]
     if not in_order or not all(0 < branch.position <= branch.tokens for branch in branches):

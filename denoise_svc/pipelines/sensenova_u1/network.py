@@ -22,7 +22,8 @@ from flowtick.host_copy import HostCopy
 from flowtick.models.sensenova_u1 import SenseNova
 from flowtick.pipeline import Job
 
-_THINK_TOKENS, _TEXT_TOKENS = 1024, 512
+_THINK_TOKENS = 1024
+_TEXT_TOKENS = 512
 
 
 @dataclass(eq=False)
@@ -96,7 +97,9 @@ class SenseNovaNetwork(Network[Context]):
 
     def _parts(self, call: Call[Context]) -> list[Part]:
         """A sample's part for each of the step's branches."""
-        model, guidance, request = self._model, _guidance(call), call.context.request
+        model = self._model
+        guidance = _guidance(call)
+        request = call.context.request
         condition = self.time_embedding(guidance.times[call.step])
         if self.scale_embedding:
             share = model.noise_scale(request.height, request.width) / model.largest_noise_scale

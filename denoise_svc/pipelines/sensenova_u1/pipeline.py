@@ -51,7 +51,8 @@ class Pipeline(Sampler):
         """Nothing is compiled or planned."""
 
     def memory(self, job: Job) -> int:
-        request, network = job.request, self.network
+        request = job.request
+        network = self.network
         if request.think and "text" in request.modalities:
             raise invalid("think", 'SenseNova thinks only before drawing; leave out think or modalities=["text"]')
         if "text" not in request.modalities:
@@ -140,7 +141,8 @@ class Pipeline(Sampler):
 
     def _follow(self, choices: dict[Any, Choice]) -> dict[Any, Part]:
         """The text that comes next. The end of a thought is cached at once, so that it is drawn in this same tick."""
-        queued, closing = {}, {}
+        queued = {}
+        closing = {}
         for state, (token, _) in choices.items():
             context = state.context
             if token == NOT_FINITE:

@@ -27,7 +27,8 @@ class Part:
 class Norm(torch.nn.Module):
     def __init__(self, weights: Weights, module: str) -> None:
         super().__init__()
-        self.weight, self.eps = weights.weight(module), weights.language.get("rms_norm_eps", 1e-6)
+        self.weight = weights.weight(module)
+        self.eps = weights.language.get("rms_norm_eps", 1e-6)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
@@ -37,7 +38,8 @@ class Rotation:
     """RoPE in three parts: half of a head turns with time, a quarter with the row and a quarter with the column."""
 
     def __init__(self, parts: Sequence[Part], head_dim: int, time_theta: float, space_theta: float) -> None:
-        positions, dtype = torch.cat([part.positions for part in parts]), parts[0].embeds.dtype
+        positions = torch.cat([part.positions for part in parts])
+        dtype = parts[0].embeds.dtype
         time = positions[:, :1, None] * frequencies(head_dim // 4, time_theta, positions.device)
         space = positions[:, 1:, None] * frequencies(head_dim // 8, space_theta, positions.device)
         # Each [tokens, 1, axes, pairs].
@@ -56,7 +58,8 @@ class Block(torch.nn.Module):
     def __init__(self, weights: Weights, index: int, suffix: str) -> None:
         super().__init__()
         layer = f"language_model.model.layers.{index}"
-        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp{suffix}"
+        attention = f"{layer}.self_attn"
+        mlp = f"{layer}.mlp{suffix}"
         self.index = index
         self.attention_norm = Norm(weights, f"{layer}.input_layernorm{suffix}")
         self.qkv = weights.linear(*(f"{attention}.{name}_proj{suffix}" for name in "qkv"))
@@ -100,7 +103,8 @@ class Decoder(torch.nn.Module):
         return [hidden for run in runs for hidden in self._pass(parts[run])]
 
     def _pass(self, parts: Sequence[Part]) -> Iterator[torch.Tensor]:
-        spans, rotate = [part.span for part in parts], Rotation(parts, *self.rope)
+        spans = [part.span for part in parts]
+        rotate = Rotation(parts, *self.rope)
         x = torch.cat([part.embeds for part in parts])
         for block in self.blocks:
             x = block(x, spans, rotate)

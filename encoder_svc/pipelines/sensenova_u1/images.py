@@ -9,7 +9,9 @@ from PIL import Image
 from flowtick.errors import invalid
 from flowtick.images import decode, opaque
 
-_LEAST_PIXELS, _MOST_PIXELS, _PIXELS_IN_ALL = 512**2, 2048**2, 4096**2
+_LEAST_PIXELS = 512**2
+_MOST_PIXELS = 2048**2
+_PIXELS_IN_ALL = 4096**2
 _MOST_IMAGES = _PIXELS_IN_ALL // _LEAST_PIXELS
 _MOST_ASPECT = 200
 

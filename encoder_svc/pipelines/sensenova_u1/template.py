@@ -26,7 +26,8 @@ def conversations(request: pb.Request) -> dict[str, str]:
     """The text of each branch that the request needs, with a placeholder for each image."""
     if not request.HasField("prompt"):
         raise invalid("prompt", "SenseNova builds its guidance branches from text; give prompt")
-    images, drawing = len(request.image), "text" not in request.modalities
+    images = len(request.image)
+    drawing = "text" not in request.modalities
     prompt = _place_images(request.prompt, images, drawing) if images else request.prompt
     if not drawing:
         return {FULL: _chat(prompt, "")}

@@ -75,11 +75,14 @@ def _real(name: str, value: Any) -> Any:
 
 def _whole(name: str, value: Any) -> Any:
     if isinstance(value, str) and (match := _WHOLE.fullmatch(value)):
-        number, exact = int(match[1]), not match[2] or abs(int(match[1])) < _EXACT
+        number = int(match[1])
+        exact = not match[2] or abs(int(match[1])) < _EXACT
     elif isinstance(value, float) and value.is_integer():
-        number, exact = int(value), abs(value) < _EXACT
+        number = int(value)
+        exact = abs(value) < _EXACT
     elif isinstance(value, str) and _REAL.fullmatch(value) and "e" in value.lower():
-        number, exact = 0, False
+        number = 0
+        exact = False
     else:
         return value
     if not exact:

@@ -32,11 +32,14 @@ def json_values(text: str, columns: Columns) -> Iterator[Record]:
 
 def _values(text: str, position: int) -> Iterator[tuple[int, int, Any]]:
     """The offset, line and value of each item from `position` to the end of its list; from 0, of the text."""
-    line, counted, nested = 1, 0, position > 0
+    line = 1
+    counted = 0
+    nested = position > 0
     while (start := _BETWEEN.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         if nested and text[start] == "]":
             return
-        line, counted = line + text.count("\n", counted, start), start
+        line = line + text.count("\n", counted, start)
+        counted = start
         try:
             value, position = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:

@@ -91,11 +91,13 @@ class Columns:
             raise Misread(record.place, f"has both {quote(found[0])} and {quote(found[1])}; choose with --column")
         if _too_deep(record.values):
             raise Misread(record.place, TOO_DEEP)
-        row, sources = Row(record.place, {}), dict[str, str]()
+        row = Row(record.place, {})
+        sources = dict[str, str]()
         for column, value in record.values.items():
             name = "prompt" if column == found[0] else self._parameter(column)
             if name is None:
-                row.metadata[column], self._carried[column] = _as_json(value), None
+                row.metadata[column] = _as_json(value)
+                self._carried[column] = None
             elif sources.setdefault(name, column) != column:
                 raise Misread(record.place, f"{quote(sources[name])} and {quote(column)} both set {name}; keep one")
             else:

@@ -86,7 +86,8 @@ def _split(body: str, header: Header) -> list[tuple[str, list[str]]]:
 
 
 def _cells(body: str, header: Header, **dialect: Any) -> Iterator[tuple[str, list[str]]]:
-    delimiter, done = header.delimiter, 0
+    delimiter = header.delimiter
+    done = 0
     reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=header.spaced, strict=True, **dialect)
     try:
         for cells in reader:

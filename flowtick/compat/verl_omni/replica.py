@@ -59,7 +59,8 @@ class Actor(RolloutServer):
         zmq_update_id: str | None = None,
     ) -> None:
         if peft_config is None:
-            peft_config, self._pending_config = self._pending_config, None
+            peft_config = self._pending_config
+            self._pending_config = None
         elif not base_sync_done:  # the base weights that a LoRA run sends first
             peft_config = None
         socket = self._socket if zmq_update_id is None else make_update_zmq_handle(self._socket, zmq_update_id)
@@ -76,7 +77,8 @@ class Actor(RolloutServer):
 
 class Replica(RolloutReplica):
     async def launch_servers(self) -> None:
-        config, model = self.config, omega_conf_to_dataclass(self.model_config)
+        config = self.config
+        model = omega_conf_to_dataclass(self.model_config)
         _check(config, model)
         flags = {"model": model.local_path, "dtype": config.dtype, "eager": config.enforce_eager}
         flags |= config.engine_kwargs.get("flowtick") or {}

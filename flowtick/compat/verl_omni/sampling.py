@@ -87,7 +87,8 @@ def _plain(value: Any) -> Any:
 def _place_window(given: dict[str, Any], step: Any) -> None:
     """MixGRPO gives all the rollouts of a trainer's step one window: narrow the range to it."""
     strategy, every, seed = (given.pop(name, None) for name in _MIX_GRPO)
-    size, span = given.get("sde_window_size"), given.get("sde_window_range", [0, 5])
+    size = given.get("sde_window_size")
+    span = given.get("sde_window_range", [0, 5])
     if strategy not in (None, "random", "progressive"):
         raise invalid("sample_strategy", f'must be "random" or "progressive", not {quote(strategy)}')
     if size is None or (strategy != "progressive" and seed is None):
@@ -98,7 +99,8 @@ def _place_window(given: dict[str, Any], step: Any) -> None:
             raise invalid(name, f"must be a whole number, not {quote(value)}")
     if not (isinstance(span, list) and len(span) == 2 and all(isinstance(end, int) for end in span)):
         raise invalid("sde_window_range", f"must be two whole numbers, not {quote(span)}")
-    first, last = span[0], span[1] - size
+    first = span[0]
+    last = span[1] - size
     if last < first:
         raise invalid("sde_window_size", f"{size} does not fit in steps {span}; widen sde_window_range")
     if strategy == "progressive":

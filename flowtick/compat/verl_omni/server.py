@@ -107,7 +107,8 @@ class RolloutServer:
             request |= dance.changes(request | trainers, theirs.get("global_steps"), served)
         if theirs.get("output_type") == "both" or self._algorithm in sampling.NOISELESS:
             request["outputs"] = fields.outputs(request, self._algorithm, served)
-        adapter, version = self._adapter, self._version
+        adapter = self._adapter
+        version = self._version
         result = await self.client.rollout(**request, adapter=adapter)
         for warning in result.warnings:
             warnings.warn(warning, stacklevel=1)

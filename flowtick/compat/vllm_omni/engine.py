@@ -21,17 +21,20 @@ from flowtick.parameters import ROLLOUT_ONLY, conditioning_names, takes_token_id
 
 class Omni:
     def __init__(self, client: Client, concurrency: int = 16) -> None:
-        self._client, self._concurrency = client, concurrency
+        self._client = client
+        self._concurrency = concurrency
         self._loaded: dict[str, tuple[int, str]] = {}
         self._loading = threading.Lock()
 
     def generate(self, prompts: Any, sampling_params: Any = None) -> list[OmniRequestOutput]:
         """An output for each request, in order. The first failure cancels the rest, and is raised."""
-        params, capabilities = _one_stage(sampling_params), self._client.capabilities()
+        params = _one_stage(sampling_params)
+        capabilities = self._client.capabilities()
         shared = sampling.keywords(params, capabilities)
         if params.lora_request is not None:
             shared["adapter"] = _adapter_name(params.lora_request)
-        sources, requests = [], []
+        sources = []
+        requests = []
         for prompt in forms.each(prompts):
             for own in forms.requests(prompt, takes_token_ids(capabilities)):
                 extra_args = own.pop("extra_args", None)
@@ -61,7 +64,8 @@ class Omni:
 
     def _load(self, lora: LoRARequest) -> None:
         """Send the adapter from this machine, unless this very one was sent and the stack still holds its name."""
-        name, source = lora.lora_name, (lora.lora_int_id, lora.lora_path)
+        name = lora.lora_name
+        source = (lora.lora_int_id, lora.lora_path)
         with self._loading:
             if lora.load_inplace or self._loaded.get(name) != source or name not in self._client.status().adapters:
                 try:
@@ -89,7 +93,8 @@ def _adapter_name(lora: Any) -> str:
 
 
 def _output(index: int, prompt: Any, result: Result, conditioning: list[str]) -> OmniRequestOutput:
-    tensors, asked = result.torch(), result.parameters
+    tensors = result.torch()
+    asked = result.parameters
     # A rollout's trajectory is its window, as in verl-omni's pipelines.
     prefix = "all" if result.sde_steps else "trajectory"
     extras: dict[str, Any] = {}

@@ -76,9 +76,11 @@ def _unwrap(name: str, value: Any) -> Any:
 def _rows(name: str, value: Any) -> Sequence[Any]:
     if name not in PROMPTS or name.endswith("prompt"):
         return [value]
-    depth, inner = 0, value
+    depth = 0
+    inner = value
     while isinstance(inner, list | tuple):
-        depth, inner = depth + 1, inner[0] if inner else None
+        depth = depth + 1
+        inner = inner[0] if inner else None
     is_sequence = name.endswith("_embeds") and "pooled" not in name
     batched = depth + getattr(inner, "ndim", 0) > (2 if is_sequence else 1)
     return list(value) if batched and len(value) else [value]
@@ -87,7 +89,8 @@ def _rows(name: str, value: Any) -> Sequence[Any]:
 def _one_form(row: dict[str, Any], takes_ids: bool) -> dict[str, Any]:
     """Embeddings win over IDs, and IDs over text. IDs that the pipeline refuses stay, for the gateway to refuse."""
     for side in ("prompt", "negative_prompt"):
-        ids, handed_over = f"{side}_ids", f"{side}_token_ids"
+        ids = f"{side}_ids"
+        handed_over = f"{side}_token_ids"
         if f"{side}_embeds" in row and (takes_ids or ids not in row):
             for name in (side, ids, handed_over, f"{side}_mask", ids.replace("prompt", "t5_prompt")):
                 row.pop(name, None)

@@ -37,7 +37,8 @@ def keywords(params: OmniDiffusionSamplingParams, capabilities: pb.Capabilities)
     # Its Wan takes the default of one frame at its word.
     found = {"num_frames": params.num_frames} if is_video(capabilities) else {}
     for field in dataclasses.fields(params):
-        value, default = getattr(params, field.name), getattr(blank, field.name, None)
+        value = getattr(params, field.name)
+        default = getattr(blank, field.name, None)
         if field.name in _TRANSLATED or _equal(value, default) or _equal(value, honoured.get(field.name)):
             continue
         if field.name not in _SAME:
