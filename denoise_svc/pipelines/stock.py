@@ -44,6 +44,9 @@ class StockNetwork(Network[Context]):
     def __init__(self, model: FlowModel, placement: Placement, options: DenoiserOptions) -> None:
         self._model = model
         self._placement = placement
+        for flag in ("attention", "offload_modulation"):
+            if getattr(options, flag):
+                log("warning", f"--{flag.replace('_', '-')} has no effect: this model runs on diffusers' own modules")
         self._exact = options.exact
         self._tile_above = options.vae_tile_above
         model.load((*model.transformers, "vae"), placement)

@@ -101,7 +101,7 @@ class Sampler(DenoiserHalf[Group]):
             return self._finished(job)
         job, picture = source.split(job, self.placement)
         request = job.request
-        shape = self._shape(job.request)
+        shape = self._shape(request)
         noises = [Noise(seed, request, self.model, shape) for seed in request.seeds]
         plan = self._plan(job, noises[0].window_start())
         roots = [Node(run, plan.steps.start) for run in plan.roots()]
@@ -223,11 +223,8 @@ class Sampler(DenoiserHalf[Group]):
     def _make_preview(self, group: Group, shown: range, child: Node) -> None:
         assert child.estimate is not None
         request = group.job.request
-        picture = next(
-            itertools.chain.from_iterable(
-                self.network.decode(group.to_show(child.estimate), request.height, request.width)
-            )
-        )
+        pieces = self.network.decode(group.to_show(child.estimate), request.height, request.width)
+        picture = next(itertools.chain.from_iterable(pieces))
         for index in shown:
             group.outputs[index].preview = picture
 

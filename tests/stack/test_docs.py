@@ -1,6 +1,7 @@
 """The manual's examples run as pasted, its links lead somewhere, and it names every parameter and limit."""
 
 import dataclasses
+import pkgutil
 import re
 import subprocess
 import sys
@@ -54,3 +55,19 @@ def test_every_parameter_and_limit_is_described():
     api, deployment = ((ROOT / f"docs/{name}.md").read_text() for name in ("api", "deployment"))
     assert [name for name in FIELDS if f"`{name.removeprefix('negative_')}`" not in api] == []
     assert [field.name for field in dataclasses.fields(Limits) if field.name.replace("_", "-") not in deployment] == []
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "encoder_svc.pipelines.qwen_image:TEMPLATE",
+        "examples.custom_pipeline:ColourPipeline",
+        "flowtick.checkpoint:DEMO",
+        "flowtick.compat.verl_omni.server:RolloutServer",
+        *(f"flowtick.errors:{name}" for name in ("invalid", "quote")),
+        *(f"flowtick.pipeline:{name}" for name in ("DenoiserHalf", "EncoderHalf", "Job", "State")),
+        *(f"flowtick.training:{name}" for name in ("Batch", "collate", "drift", "log_prob", "velocity")),
+    ],
+)
+def test_what_the_first_releases_manual_showed_can_still_be_imported(path):
+    assert pkgutil.resolve_name(path)
