@@ -20,13 +20,19 @@ class Race:
 
     @classmethod
     def run(
-        cls, ours: Callable[[int], Any], baseline: Callable[[int], Any], check: Callable[[Any, Any], None], rounds: int
+        cls,
+        ours: Callable[[int], Any],
+        baseline: Callable[[int], Any],
+        check: Callable[[Any, Any], None],
+        rounds: int,
+        pause: float = 0,
     ) -> "Race":
-        """Each side is given the round's number. Round 0 warms both up and is not counted."""
+        """Each side is given the round's number. Round 0 warms both up. Neither it nor the pauses are counted."""
         race = cls()
         for number in range(rounds + 1):
             results = {}
             for name, side in [("ours", ours), ("baseline", baseline)][:: -1 if number % 2 else 1]:
+                time.sleep(pause)
                 began = time.perf_counter()
                 results[name] = side(number)
                 if number:

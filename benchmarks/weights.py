@@ -47,7 +47,7 @@ def cpu_seconds() -> dict[str, float]:
     return seconds
 
 
-def run(blocks: int, rank: int, rounds: int, dtype: str, remote: bool) -> None:
+def run(blocks: int, rank: int, rounds: int, dtype: str, remote: bool, pause: float) -> None:
     weights = adapter(blocks, rank)
     megabytes = sum(tensor.nbytes for tensor in weights.values()) / 1e6
     spent: list[dict[str, float]] = []
@@ -68,7 +68,7 @@ def run(blocks: int, rank: int, rounds: int, dtype: str, remote: bool) -> None:
                 assert held == [version, version], held
                 file.unlink()
 
-            race = Race.run(push, lambda _: save_file(weights, file), check, rounds)
+            race = Race.run(push, lambda _: save_file(weights, file), check, rounds, pause)
     ratios = [ours / saving for ours, saving in zip(race.ours, race.baseline, strict=True)]
     print(f"{megabytes:.0f} MB in {len(weights)} tensors, to two {dtype} denoisers; {machine()}")
     print(f"a push takes {statistics.median(ratios):.2f}× a save ({min(ratios):.2f}–{max(ratios):.2f}): ", end="")
@@ -81,7 +81,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=60)
     parser.add_argument("--rank", type=int, default=3072)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dtype", default="bfloat16", help="the denoisers'; float32 has them widen the adapter")
     parser.add_argument("--remote", action="store_true", help="send the bytes, as to denoisers on other machines")
+    text = "seconds before each push and save; a virtual machine may give freed memory back to its host meanwhile"
+    parser.add_argument("--pause", type=float, default=0, help=text)
     run(**vars(parser.parse_args()))

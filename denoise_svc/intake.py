@@ -93,7 +93,7 @@ class Intake:
     def _begin_tensor(self) -> None:
         self._filled = 0
         while self._index < len(self._specs):
-            self._buffer = np.empty(self._sizes[self._index], np.uint8)
+            self._buffer = torch.empty(self._sizes[self._index], dtype=torch.uint8).numpy()  # which is aligned
             if len(self._buffer):
                 return
             self._end_tensor()

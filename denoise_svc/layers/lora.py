@@ -81,7 +81,7 @@ class Adapter:
         self._on_device: dict[str, tuple[Linear, list[Up]]] = {}
         for module, one in factors.items():
             layer, place = columns[module]
-            down, up = (_own_copy(factor, placement.dtype) for factor in (one.down, one.up))
+            down, up = (_aligned(factor.to(placement.dtype)) for factor in (one.down, one.up))
             self.layers.setdefault(layer, []).append(_Part(place, down, up, one.scaling))
         for parts in self.layers.values():
             parts.sort(key=lambda part: part.columns.start or 0)
@@ -111,8 +111,11 @@ class Adapter:
         return self._kernels.linear(weight, None, not self._placement.cuda)
 
 
-def _own_copy(factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return factor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+def _aligned(factor: torch.Tensor) -> torch.Tensor:
+    """As a trainer's own tensor is, since BLAS rounds by alignment. One that was sent as it is needs no copy."""
+    if factor.is_contiguous() and factor.data_ptr() % 64 == 0:
+        return factor
+    return factor.clone(memory_format=torch.contiguous_format)
 
 
 def _stacked_down(parts: list[_Part]) -> torch.Tensor:
