@@ -183,7 +183,8 @@ class Sampler(DenoiserHalf[Group]):
         return outputs.gather(group, parameters.pixel_shape(self.capabilities, group.job.request))
 
     def release(self, group: Group) -> None:
-        self._decodings.discard(group.decoding)  # type: ignore[arg-type]
+        if group.decoding:
+            self._decodings.discard(group.decoding)
 
     def move(self, device: torch.device) -> None:
         self.network.move(device)

@@ -167,6 +167,14 @@ def test_an_update_of_the_base_weights_equals_stock_on_them_and_can_be_undone(se
     assert_same_bits(served.local.rollout(**keywords), before)
 
 
+def test_a_request_can_be_released_before_it_decodes_and_holds_up_no_other(served):
+    keywords = served.plain | {"num_inference_steps": 2, "seed": 0}
+    cancelled = served.local.start("generate", **keywords)
+    served.local.tick([cancelled])
+    served.local.half.release(cancelled.state)
+    assert served.local.generate(**keywords).pixels.std() > 1
+
+
 def test_the_last_preview_is_the_picture(served):
     started = served.local.start("generate", **served.plain, num_inference_steps=4, preview_every=2, seeds=[0, 1])
     (result,) = served.local.finish([started], most_samples=1)
