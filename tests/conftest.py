@@ -26,6 +26,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def gradients():
+    """A stage turns them off for its thread, which here is every later test's."""
+    with torch.enable_grad():
+        yield
+
+
 @pytest.fixture(scope="session")
 def stack():
     """The demo model."""
