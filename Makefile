@@ -4,6 +4,8 @@ BIN := .venv/bin
 STUB_TOOLS := grpcio-tools==1.66.2 mypy-protobuf==3.6.0
 # The API as it was last released. Clients that were built on it must keep working.
 RELEASED_API := tests/data/released_api.binpb
+# The tests start hundreds of processes, and each would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick lint pytest test-gpu bench bench-gpu stubs release-api programs
 
@@ -13,7 +15,10 @@ demo: .venv/installed
 	@echo "To try it in a browser, run this, and open http://127.0.0.1:8000/"
 	@echo "  $(BIN)/flowtick serve --http-port 8000"
 
-test: lint pytest test-omni
+test:
+	$(MAKE) --jobs=2 --output-sync .venv/installed .venv-omni/installed .tools/stubs/installed programs
+	$(MAKE) --jobs=2 --output-sync lint test-omni
+	$(MAKE) pytest
 
 include tests/compat/omni.mk
 
@@ -28,7 +33,7 @@ lint: .venv/installed .tools/stubs/installed
 	diff -r -x __init__.py -x __pycache__ build/stubs/flowtick/v1 flowtick/v1 || { echo "run: make stubs"; exit 1; }
 
 pytest: .venv/installed programs
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 # The tests that start no process and load no model.
 test-quick: .venv/installed

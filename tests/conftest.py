@@ -18,7 +18,14 @@ from tools import prompts
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ.pop("FLOWTICK_TOKEN", None)
+# Several stacks share the cores, and a thread that spins keeps another's from its work.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest folder first, so that parallel workers end together."""
+    items.sort(key=lambda item: item.path.parent.name != "stack")
 
 
 def pytest_runtest_setup(item):

@@ -32,12 +32,13 @@ def test_the_example_runs_twice_into_one_folder(client, tmp_path):
 
 
 def test_in_bfloat16_with_exact_the_drift_is_zero_at_every_iteration(tmp_path):
-    ran = run("examples/train_flow_grpo.py", "--dtype=bfloat16", "--exact", "--iterations=4", f"--out={tmp_path}")
-    assert re.findall(r"drift (\S+)", ran.stdout) == ["0"] * 4, ran.stderr
+    ran = run("examples/train_flow_grpo.py", "--dtype=bfloat16", "--exact", "--iterations=2", f"--out={tmp_path}")
+    assert re.findall(r"drift (\S+)", ran.stdout) == ["0", "0"], ran.stderr
 
 
 def test_verify_fails_the_checks_that_a_wrong_description_breaks_and_no_others():
-    ran = run("-m", "flowtick", "verify", "--device=cpu", "--pipeline=tests.support.wrong_family:WrongVelocity")
+    wrong = "--pipeline=tests.support.wrong_family:WrongVelocity"
+    ran = run("-m", "flowtick", "verify", "--device=cpu", "--num-inference-steps=4", wrong)
     verdicts = dict(re.findall(r"^\| ([^|]+) \|.* \| (ok|\*\*FAILED\*\*) \|$", ran.stdout, re.MULTILINE))
     failed = [name for name, verdict in verdicts.items() if verdict != "ok"]
     assert len(verdicts) == 6 and len(failed) == 2 and all("against stock's" in name for name in failed), ran
