@@ -7,6 +7,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -21,7 +22,7 @@ from flowtick import tensors
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device import Placement
-from flowtick.errors import Error, unavailable
+from flowtick.errors import Error, invalid, unavailable
 from flowtick.models.base import Caption
 from flowtick.options import EncoderOptions, ModelOptions
 from flowtick.pipeline import EncoderHalf, Job, find_half
@@ -51,6 +52,18 @@ def with_own_tokenizers(value: Any, depth: int = 4) -> Any:
     twin = copy.copy(value)
     vars(twin).update(copies)
     return twin
+
+
+@dataclass
+class _Encoded:
+    """It shares the cache's tensors, which a message would copy."""
+
+    tensors: Tensors = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    text: str | None = None
+
+    def message(self) -> pb.Conditioning:
+        return pb.Conditioning(tensors=self.tensors, warnings=self.warnings, text=self.text)
 
 
 class Encoder:
@@ -83,13 +96,26 @@ class Encoder:
 
     async def Encode(self, _: Any, context: Any) -> None:
         message, size = await read_request(context, pb.Job)
+        encoded = await self._answer(message, size, context)
+        await context.write(encoded.message())
+
+    async def Offer(self, _: Any, context: Any) -> None:
+        message = await context.read()
+        if message is grpc.aio.EOF:
+            raise invalid("request", "did not arrive; send one message")
+        encoded = await self._answer(message, message.ByteSize(), context)
+        await context.write(pb.Conditioning(offered_bytes=sum(len(tensor.data) for tensor in encoded.tensors.values())))
+        if await context.read() is not grpc.aio.EOF:
+            await context.write(encoded.message())
+
+    async def _answer(self, message: pb.Job, size: int, context: Any) -> _Encoded:
         if self._half is None:
             raise Error("the encoder has no half of this pipeline; give it the denoiser's --pipeline")
         if self._state.asleep:
             raise unavailable("this encoder is asleep")
         began = time.monotonic()
-        reply = pb.Conditioning()
-        warnings: list[str] = []
+        reply = _Encoded()
+        warnings = reply.warnings
         self._active += 1
         try:
             await context.send_initial_metadata(ACCEPTED)
@@ -101,12 +127,11 @@ class Encoder:
             prompts = await self._tokenising.run(large, self._prompts, half, job, warnings)
             for prefix, (key, prompt) in prompts.items():
                 made = await self._cache.get(key, partial(self._in_turn, job.request.priority, self._half, prompt))
-                reply.MergeFrom(pb.Conditioning(tensors={prefix + name: tensor for name, tensor in made.items()}))
+                reply.tensors |= {prefix + name: tensor for name, tensor in made.items()}
         finally:
             self._active -= 1
             log("info", "job ended", request_id=message.request_id, seconds=round(time.monotonic() - began, 4))
-        reply.warnings.extend(warnings)
-        await context.write(reply)
+        return reply
 
     async def Describe(self, _: Empty, context: Any) -> pb.Description:
         status = pb.StageStatus(
@@ -116,7 +141,7 @@ class Encoder:
             active_requests=self._active,
             counters=self._cache.counters(),
         )
-        return pb.Description(status=status, capabilities=self._served, state=self._state)
+        return pb.Description(status=status, capabilities=self._served, state=self._state, offers=True)
 
     async def Sync(self, state: pb.StageState, context: Any) -> pb.SyncResponse:
         def switch() -> None:

@@ -90,31 +90,44 @@ class Flow:
         job = pb.Job(
             request_id=self._job.request_id, method=self._job.method, request=without(self._job.request, "latents")
         )
+        inputs = self._charge.inputs
 
         async def attempt(lease: Lease) -> list[pb.Conditioning]:
-            call = await lease.start("Encode", job, self._charge.inputs)
+            if lease.replica.offers:
+                call = await lease.open("Offer", job, inputs)
+            else:  # an older encoder, whose embeddings can be counted only when they have come
+                call = await lease.start("Encode", job, inputs)
             lease.running = True
             parts = []
             async for part in call:
                 if part.HasField("progress"):
                     await self._send(pb.Event(progress=part.progress))
+                elif part.HasField("offered_bytes"):
+                    await self._make_room(inputs + part.offered_bytes)
+                    async with lease.turn(part.offered_bytes):
+                        await lease.write(pb.Job())
+                        return [reply async for reply in call]
                 else:
                     parts.append(part)
             return parts
 
-        for part in await self._stages.encoders.run(attempt, awake, 1, job.request_id):
-            size = sum(tensors.byte_size(tensor, name) for name, tensor in part.tensors.items())
-            try:
-                self._charge.set_inputs(self._charge.inputs + size)
-            except Error:
-                if self._result.text:  # the caller will try again, and get the thinker's text again
-                    await self._send(pb.Event(restart=pb.Restart()))
-                raise
+        parts = await self._stages.encoders.run(attempt, awake, 1, job.request_id)
+        size = sum(tensors.byte_size(tensor, name) for part in parts for name, tensor in part.tensors.items())
+        await self._make_room(inputs + size)
+        for part in parts:
             self._job.conditioning.MergeFrom(part.tensors)
             self._result.warnings.extend(part.warnings)
             if part.HasField("text"):
                 self._result.text = part.text
                 await self._send(pb.Event(text=part.text))
+
+    async def _make_room(self, size: int) -> None:
+        try:
+            self._charge.set_inputs(size)
+        except Error:
+            if self._result.text:  # the caller will try again, and get the thinker's text again
+                await self._send(pb.Event(restart=pb.Restart()))
+            raise
 
     async def _denoise(self) -> pb.Result:
         job = self._job

@@ -50,18 +50,27 @@ class Lease:
 
     async def start(self, method: str, job: pb.Job, size: int) -> Any:
         """Send a job of about `size` bytes. The call that this returns ends with the lease."""
-        async with self.replica.sending if size > _BULKY_BYTES else contextlib.nullcontext():
+        async with self.turn(size):
             self._call = self.replica.call(method, job)
             self.accepted = channels.ACCEPTED[0] in list(await self._call.initial_metadata())
         return self._call
 
-    async def open(self, method: str, first: Any) -> Any:
-        """As `start`, for a call that streams both ways. A failure is left for the reading of its reply."""
-        self._call = self.replica.call(method, None)
-        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
-            await self._call.write(first)
-        self.accepted = channels.ACCEPTED[0] in list(await self._call.initial_metadata())
+    async def open(self, method: str, first: Any, size: int) -> Any:
+        """As `start`, for a call that streams both ways."""
+        async with self.turn(size):
+            self._call = self.replica.call(method, None)
+            await self.write(first)
+            self.accepted = channels.ACCEPTED[0] in list(await self._call.initial_metadata())
         return self._call
+
+    async def write(self, message: Any) -> None:
+        """A failure is left for the reading of the reply, so that no other replica is blamed for it."""
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            await self._call.write(message)
+
+    def turn(self, size: int) -> contextlib.AbstractAsyncContextManager[None]:
+        """Hold this while so many bytes travel to or from the replica."""
+        return self.replica.sending if size > _BULKY_BYTES else contextlib.nullcontext()
 
     def release(self) -> None:
         """The model is done with the job, though a slow caller may still be reading its result."""

@@ -1,8 +1,7 @@
 """A job on the denoise services: its weights are pinned, its events passed on, and its KV cache handed over."""
 
-import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -51,8 +50,8 @@ class Relay:
 
         async def attempt(lease: Lease) -> pb.Result:
             result = self._pin_weights(job)
-            call = await lease.open("Resume", pb.ResumePart(job=_without_conditioning(job)))
-            prepared = await self._prepare(preparers, job, call) if lease.accepted else pb.Result()
+            call = await lease.open("Resume", pb.ResumePart(job=_without_conditioning(job)), 0)
+            prepared = await self._prepare(preparers, job, lease) if lease.accepted else pb.Result()
             drawn = await self._read(call, lease, self._forward)
             result.MergeFrom(_combined(prepared, drawn))
             return result
@@ -61,31 +60,29 @@ class Relay:
             with contextlib.suppress(_WeightsChanged):
                 return await denoisers.run(attempt, partial(self._fits, job), work, job.request_id)
 
-    async def _prepare(self, preparers: Pool, job: pb.Job, denoiser: Any) -> pb.Result:
+    async def _prepare(self, preparers: Pool, job: pb.Job, denoiser: Lease) -> pb.Result:
         """Pipe a preparer's cache into the denoiser's call, a piece at a time."""
-        first_half = pb.Job()
-        first_half.CopyFrom(job)
-        first_half.request.return_kv = True
 
         async def deliver(event: pb.Event) -> None:
             if event.HasField("tensor"):
-                await _write(denoiser, pb.ResumePart(chunk=event.tensor))
+                await denoiser.write(pb.ResumePart(chunk=event.tensor))
             else:
                 await self._forward(event)
 
         async def attempt(lease: Lease) -> pb.Result:
             if self._updates.key(job.request) != job.weights:
                 raise _WeightsChanged
-            call = await lease.start("Run", first_half, self._charge.inputs)
+            with _returning_kv(job.request):
+                call = await lease.start("Run", job, self._charge.inputs)
             await self._start_afresh()
             try:
                 return await self._read(call, lease, deliver)
             except grpc.aio.AioRpcError:
-                await _write(denoiser, pb.ResumePart(restart=pb.Restart()))
+                await denoiser.write(pb.ResumePart(restart=pb.Restart()))
                 raise
 
         prepared = await preparers.run(attempt, partial(self._fits, job), 1, job.request_id)
-        await _write(denoiser, pb.ResumePart(metadata=prepared.kv_metadata))
+        await denoiser.write(pb.ResumePart(metadata=prepared.kv_metadata))
         return prepared
 
     async def _read(self, call: Any, lease: Lease, deliver: Send) -> pb.Result:
@@ -137,10 +134,17 @@ def awake(held: pb.StageState) -> bool:
     return not held.asleep
 
 
-async def _write(call: Any, part: pb.ResumePart) -> None:
-    """A denoiser's failure is left for the reading of its call, so that the preparer is not blamed."""
-    with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
-        await call.write(part)
+@contextlib.contextmanager
+def _returning_kv(request: pb.Request) -> Iterator[None]:
+    """In place, and for a while: a copy of its job would hold the embeddings twice."""
+    was_given = request.HasField("return_kv")
+    request.return_kv = True
+    try:
+        yield
+    finally:
+        request.return_kv = False
+        if not was_given:
+            request.ClearField("return_kv")
 
 
 def _without_conditioning(job: pb.Job) -> pb.Job:

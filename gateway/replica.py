@@ -36,7 +36,7 @@ class Replica:
         self._syncing: asyncio.Task[None] | None = None
         # The store's revision that it last took on.
         self.revision = -1
-        # Large jobs are sent one at a time: until it has arrived, each is in memory three times.
+        # Large jobs and embeddings travel one at a time: until it has arrived, each is in memory three times.
         self.sending = asyncio.Lock()
         # The work that it was sent and has not finished, and the calls that are open.
         self.load = 0
@@ -50,6 +50,10 @@ class Replica:
     @property
     def syncing(self) -> bool:
         return self._syncing is not None
+
+    @property
+    def offers(self) -> bool:
+        return self.description is not None and self.description.offers
 
     def call(self, method: str, request: Any, timeout: float | None = None) -> Any:
         return getattr(self._stub, method)(request, metadata=self._metadata, timeout=timeout)

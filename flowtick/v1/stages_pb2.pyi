@@ -162,8 +162,11 @@ class Conditioning(google.protobuf.message.Message):
     WARNINGS_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
+    OFFERED_BYTES_FIELD_NUMBER: builtins.int
     text: builtins.str
     """That prompt."""
+    offered_bytes: builtins.int
+    """In Offer: the bytes of the tensors that are ready. It comes in a message of its own."""
     @property
     def tensors(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, flowtick.v1.tensor_pb2.Tensor]: ...
     @property
@@ -179,9 +182,13 @@ class Conditioning(google.protobuf.message.Message):
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         progress: flowtick.v1.event_pb2.Progress | None = ...,
         text: builtins.str | None = ...,
+        offered_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_text", b"_text", "progress", b"progress", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_text", b"_text", "progress", b"progress", "tensors", b"tensors", "text", b"text", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_offered_bytes", b"_offered_bytes", "_text", b"_text", "offered_bytes", b"offered_bytes", "progress", b"progress", "text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_offered_bytes", b"_offered_bytes", "_text", b"_text", "offered_bytes", b"offered_bytes", "progress", b"progress", "tensors", b"tensors", "text", b"text", "warnings", b"warnings"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_offered_bytes", b"_offered_bytes"]) -> typing.Literal["offered_bytes"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_text", b"_text"]) -> typing.Literal["text"] | None: ...
 
 global___Conditioning = Conditioning
@@ -269,10 +276,13 @@ class Description(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     NUMERICS_FIELD_NUMBER: builtins.int
     SHARES_FILES_FIELD_NUMBER: builtins.int
+    OFFERS_FIELD_NUMBER: builtins.int
     numerics: builtins.str
     """Flags that change results, which the replicas of a pool must share."""
     shares_files: builtins.bool
     """Whether it takes ReadShared."""
+    offers: builtins.bool
+    """Whether it takes Offer."""
     @property
     def status(self) -> flowtick.v1.status_pb2.StageStatus: ...
     @property
@@ -291,9 +301,10 @@ class Description(google.protobuf.message.Message):
         state: global___StageState | None = ...,
         numerics: builtins.str = ...,
         shares_files: builtins.bool = ...,
+        offers: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["capabilities", b"capabilities", "state", b"state", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "numerics", b"numerics", "shares_files", b"shares_files", "state", b"state", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "numerics", b"numerics", "offers", b"offers", "shares_files", b"shares_files", "state", b"state", "status", b"status"]) -> None: ...
 
 global___Description = Description
 

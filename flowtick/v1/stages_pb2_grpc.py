@@ -46,6 +46,11 @@ class EncoderStub(object):
                 request_serializer=flowtick_dot_v1_dot_stages__pb2.Job.SerializeToString,
                 response_deserializer=flowtick_dot_v1_dot_stages__pb2.Conditioning.FromString,
                 _registered_method=True)
+        self.Offer = channel.stream_stream(
+                '/flowtick.v1.Encoder/Offer',
+                request_serializer=flowtick_dot_v1_dot_stages__pb2.Job.SerializeToString,
+                response_deserializer=flowtick_dot_v1_dot_stages__pb2.Conditioning.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/flowtick.v1.Encoder/Describe',
                 request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
@@ -71,6 +76,13 @@ class EncoderServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Offer(self, request_iterator, context):
+        """Encode, for a caller who must first make room. The tensors' size comes before them, and an empty Job asks for them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -88,6 +100,11 @@ def add_EncoderServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Encode': grpc.unary_stream_rpc_method_handler(
                     servicer.Encode,
+                    request_deserializer=flowtick_dot_v1_dot_stages__pb2.Job.FromString,
+                    response_serializer=flowtick_dot_v1_dot_stages__pb2.Conditioning.SerializeToString,
+            ),
+            'Offer': grpc.stream_stream_rpc_method_handler(
+                    servicer.Offer,
                     request_deserializer=flowtick_dot_v1_dot_stages__pb2.Job.FromString,
                     response_serializer=flowtick_dot_v1_dot_stages__pb2.Conditioning.SerializeToString,
             ),
@@ -131,6 +148,33 @@ class Encoder(object):
             request,
             target,
             '/flowtick.v1.Encoder/Encode',
+            flowtick_dot_v1_dot_stages__pb2.Job.SerializeToString,
+            flowtick_dot_v1_dot_stages__pb2.Conditioning.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Offer(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/flowtick.v1.Encoder/Offer',
             flowtick_dot_v1_dot_stages__pb2.Job.SerializeToString,
             flowtick_dot_v1_dot_stages__pb2.Conditioning.FromString,
             options,

@@ -32,6 +32,12 @@ class EncoderStub:
         flowtick.v1.stages_pb2.Conditioning,
     ]
 
+    Offer: grpc.StreamStreamMultiCallable[
+        flowtick.v1.stages_pb2.Job,
+        flowtick.v1.stages_pb2.Conditioning,
+    ]
+    """Encode, for a caller who must first make room. The tensors' size comes before them, and an empty Job asks for them."""
+
     Describe: grpc.UnaryUnaryMultiCallable[
         google.protobuf.empty_pb2.Empty,
         flowtick.v1.stages_pb2.Description,
@@ -52,6 +58,12 @@ class EncoderAsyncStub:
         flowtick.v1.stages_pb2.Job,
         flowtick.v1.stages_pb2.Conditioning,
     ]
+
+    Offer: grpc.aio.StreamStreamMultiCallable[
+        flowtick.v1.stages_pb2.Job,
+        flowtick.v1.stages_pb2.Conditioning,
+    ]
+    """Encode, for a caller who must first make room. The tensors' size comes before them, and an empty Job asks for them."""
 
     Describe: grpc.aio.UnaryUnaryMultiCallable[
         google.protobuf.empty_pb2.Empty,
@@ -75,6 +87,14 @@ class EncoderServicer(metaclass=abc.ABCMeta):
         request: flowtick.v1.stages_pb2.Job,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[flowtick.v1.stages_pb2.Conditioning], collections.abc.AsyncIterator[flowtick.v1.stages_pb2.Conditioning]]: ...
+
+    @abc.abstractmethod
+    def Offer(
+        self,
+        request_iterator: _MaybeAsyncIterator[flowtick.v1.stages_pb2.Job],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[flowtick.v1.stages_pb2.Conditioning], collections.abc.AsyncIterator[flowtick.v1.stages_pb2.Conditioning]]:
+        """Encode, for a caller who must first make room. The tensors' size comes before them, and an empty Job asks for them."""
 
     @abc.abstractmethod
     def Describe(

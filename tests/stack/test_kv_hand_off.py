@@ -4,14 +4,18 @@ import dataclasses
 import os
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from concurrent.futures import Future, ThreadPoolExecutor
 
+import grpc
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import flowtick
+from flowtick.options import MIB
 from tests.support import faulty_sensenova as faulty
 from tests.support.checks import assert_same_bits, eventually, refused, stages, wait_until_idle
 from tests.support.sensenova_cases import CASES, MODEL, NINE
@@ -184,6 +188,34 @@ def test_if_either_side_dies_the_caller_gets_one_whole_run(whole, split, role):
     assert "".join(event.text for event in again if event.kind == "text") == last.result.text == expected.text
     assert_same_bits(last.result, expected)
     wait_until_idle(split)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="measures a process as Linux does")
+def test_a_burst_of_long_prompts_keeps_the_gateway_within_twice_its_queue_bytes():
+    budget = 96 * MIB
+    count = 150
+    request = ENDLESS | {"prompt": "red sign " * 2500}  # 4 MiB, once it is encoded
+    with serve(preparers=1, max_queue_bytes=budget) as stack, flowtick.Client(stack.address, queue_wait=0) as client:
+        client.generate(**PLAIN)
+        gateways = [child for child in psutil.Process().children() if "gateway" in child.cmdline()]
+        gateway = max(gateways, key=psutil.Process.create_time)
+        sizes = [gateway.memory_info().rss]
+        with ThreadPoolExecutor(count) as threads:
+            calls = [threads.submit(client.generate, **request) for _ in range(count)]
+
+            def settled():
+                sizes.append(gateway.memory_info().rss)
+                return stage(client, "preparer").active_requests + sum(map(Future.done, calls)) == count
+
+            eventually(settled, 60)
+            held = client.status().queue_bytes
+            client.abort_all()
+        errors = [call.exception() for call in calls]
+        print(f"the gateway grew by {(max(sizes) - sizes[0]) / MIB:.0f} MiB")
+        assert 0.9 * budget < held <= budget and max(sizes) - sizes[0] < 2 * budget
+        assert all(error.retry_after or error.code == grpc.StatusCode.ABORTED for error in errors)
+        wait_until_idle(client)
+        assert client.status().queue_bytes == 0
 
 
 def test_preparers_are_refused_for_a_model_without_a_cache():

@@ -8,6 +8,7 @@ import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -18,6 +19,7 @@ from google.protobuf.empty_pb2 import Empty
 import flowtick
 from flowtick import v1 as pb
 from flowtick.options import MIB
+from flowtick.v1 import stages_pb2_grpc
 from flowtick.v1.gateway_pb2_grpc import GatewayStub
 from tests.support.checks import LORA, assert_same_bits, denoising, eventually, refused, stages, wait_until_idle
 
@@ -183,6 +185,29 @@ def test_the_gateway_holds_at_most_twice_its_queue_bytes(start):
     assert 80 * MIB < held <= 96 * MIB and peak - idle < 2 * 96 * MIB
     assert all(error.retry_after or error.code == grpc.StatusCode.ABORTED for error in errors)
     assert client.status().queue_bytes == 0
+
+
+def test_an_older_encoder_that_makes_no_offers_gives_the_same_result(start, running, bare_stages):
+    expected = start()[1].rollout(**QUICK)
+    channel = running.enter_context(grpc.insecure_channel(bare_stages[0].address, [("grpc.enable_http_proxy", 0)]))
+    encoder = stages_pb2_grpc.EncoderStub(channel)
+
+    class Older(stages_pb2_grpc.EncoderServicer):
+        def Encode(self, job, context):
+            return encoder.Encode(job)
+
+        def Describe(self, nothing, context):
+            description = encoder.Describe(nothing)
+            description.ClearField("offers")
+            return description
+
+    server = grpc.server(running.enter_context(ThreadPoolExecutor(2)))
+    stages_pb2_grpc.add_EncoderServicer_to_server(Older(), server)
+    older = SimpleNamespace(address=f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+    server.start()
+    running.callback(server.stop, None)
+    client = running.client(running.gateway((older, bare_stages[1])))
+    assert_same_bits(client.rollout(**QUICK), expected)
 
 
 def test_a_client_that_leaves_a_result_unread_leaves_no_traceback(start, bare_stages):
