@@ -56,10 +56,11 @@ release-api: .venv/installed
 	$(BIN)/buf breaking --against $(RELEASED_API)
 	$(BIN)/buf build --exclude-source-info -o $(RELEASED_API)
 
+# Few of the libraries' modules are ever imported, so each is compiled when it first is.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt torch
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt torch
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	touch $@
 
 .tools/stubs/installed:

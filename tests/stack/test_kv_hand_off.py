@@ -25,8 +25,9 @@ PLAIN = CASES["plain"].keywords
 THINK = CASES["think_closed"].keywords | {"temperature": 0.9, "max_tokens": 8}
 ENDLESS = THINK | {"seed": faulty.ENDLESS, "max_tokens": 16000}
 # A thought that lasts long enough for something to happen during it.
-LONG = ENDLESS | {"max_tokens": 1000}
+LONG = ENDLESS | {"max_tokens": 500}
 PROMPT = ("prompt", "image", "think", "max_tokens", "temperature")
+QUEUE_BYTES = 96 * MIB
 LAYER = "language_model.model.layers.0.self_attn.k_proj"
 
 
@@ -42,7 +43,10 @@ def whole():
 
 @pytest.fixture(scope="module")
 def split():
-    with serve(preparers=1) as stack, flowtick.Client(stack.address) as client:
+    with (
+        serve(preparers=1, max_queue_bytes=QUEUE_BYTES) as stack,
+        flowtick.Client(stack.address, queue_wait=0) as client,
+    ):
         yield client
 
 
@@ -191,31 +195,28 @@ def test_if_either_side_dies_the_caller_gets_one_whole_run(whole, split, role):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="measures a process as Linux does")
-def test_a_burst_of_long_prompts_keeps_the_gateway_within_twice_its_queue_bytes():
-    budget = 96 * MIB
+def test_a_burst_of_long_prompts_keeps_the_gateway_within_twice_its_queue_bytes(split):
     count = 150
     request = ENDLESS | {"prompt": "red sign " * 2500}  # 4 MiB, once it is encoded
-    with serve(preparers=1, max_queue_bytes=budget) as stack, flowtick.Client(stack.address, queue_wait=0) as client:
-        client.generate(**PLAIN)
-        gateways = [child for child in psutil.Process().children() if "gateway" in child.cmdline()]
-        gateway = max(gateways, key=psutil.Process.create_time)
-        sizes = [gateway.memory_info().rss]
-        with ThreadPoolExecutor(count) as threads:
-            calls = [threads.submit(client.generate, **request) for _ in range(count)]
+    split.generate(**PLAIN)
+    (gateway,) = [child for child in psutil.Process().children() if "--preparer=" in " ".join(child.cmdline())]
+    sizes = [gateway.memory_info().rss]
+    with ThreadPoolExecutor(count) as threads:
+        calls = [threads.submit(split.generate, **request) for _ in range(count)]
 
-            def settled():
-                sizes.append(gateway.memory_info().rss)
-                return stage(client, "preparer").active_requests + sum(map(Future.done, calls)) == count
+        def settled():
+            sizes.append(gateway.memory_info().rss)
+            return stage(split, "preparer").active_requests + sum(map(Future.done, calls)) == count
 
-            eventually(settled, 60)
-            held = client.status().queue_bytes
-            client.abort_all()
-        errors = [call.exception() for call in calls]
-        print(f"the gateway grew by {(max(sizes) - sizes[0]) / MIB:.0f} MiB")
-        assert 0.9 * budget < held <= budget and max(sizes) - sizes[0] < 2 * budget
-        assert all(error.retry_after or error.code == grpc.StatusCode.ABORTED for error in errors)
-        wait_until_idle(client)
-        assert client.status().queue_bytes == 0
+        eventually(settled, 60)
+        held = split.status().queue_bytes
+        split.abort_all()
+    errors = [call.exception() for call in calls]
+    print(f"the gateway grew by {(max(sizes) - sizes[0]) / MIB:.0f} MiB")
+    assert 0.9 * QUEUE_BYTES < held <= QUEUE_BYTES and max(sizes) - sizes[0] < 2 * QUEUE_BYTES
+    assert all(error.retry_after or error.code == grpc.StatusCode.ABORTED for error in errors)
+    wait_until_idle(split)
+    assert split.status().queue_bytes == 0
 
 
 def test_preparers_are_refused_for_a_model_without_a_cache():
