@@ -1,6 +1,7 @@
 """The Triton kernels without a card: run by Triton's interpreter, and compiled for cards that are not here."""
 
 import os
+import random
 import re
 import subprocess
 import sys
@@ -103,8 +104,12 @@ def test_a_kernel_that_computes_nothing_is_refused_at_every_call():
             pass
 
     kernels = Idle()
+    rng = random.Random(0)
+    clutter = {}
     for test, (sizes, *_) in SIZES.items():
-        for _ in range(2):
+        for _ in range(100):
+            # In a heap with holes, an unwritten output gets the memory of an earlier check's answer.
+            clutter[rng.randrange(100)] = torch.empty(rng.randrange(40000), dtype=torch.uint8)
             with pytest.raises(flowtick.Error, match=f"{test.__name__} is .* away from plain PyTorch.*--eager"):
                 kernels.check_once(test, torch.ones(1, dtype=torch.bfloat16), *sizes)
 

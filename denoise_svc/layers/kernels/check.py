@@ -16,10 +16,10 @@ _TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 class Inputs:
     """Random tensors, which leave torch's own generator alone."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
         self.device = device
         self.dtype = dtype
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(seed)
 
     def __call__(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self.device, self.dtype)

@@ -1,5 +1,6 @@
 """Launches the Triton kernels. Each build of one is checked against the plain form before its first use."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ _WARP_NUMBERS = 512
 _PIXEL_BLOCK_NUMBERS = 2048
 _TILE_TOKENS = 64
 _TILE_WIDTH = 128
+# A new one for each check: an output that a kernel leaves unwritten may hold an earlier check's right answer.
+_SEEDS = itertools.count()
 
 
 class TritonKernels(Kernels):
@@ -100,7 +103,7 @@ class TritonKernels(Kernels):
             return
         self._checked.add(key)  # first, since the test calls the kernel
         try:
-            test(self, check.Inputs(like.device, like.dtype), *sizes)
+            test(self, check.Inputs(like.device, like.dtype, next(_SEEDS)), *sizes)
         except BaseException:
             self._checked.remove(key)
             raise
