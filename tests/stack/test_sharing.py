@@ -5,10 +5,10 @@ import contextlib
 import resource
 import shutil
 import sys
+import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -187,26 +187,53 @@ def test_the_gateway_holds_at_most_twice_its_queue_bytes(start):
     assert client.status().queue_bytes == 0
 
 
+class InFront(stages_pb2_grpc.EncoderServicer):
+    """Passes calls on to a real encoder."""
+
+    def __init__(self, running, encoder):
+        channel = running.enter_context(grpc.insecure_channel(encoder.address, [("grpc.enable_http_proxy", 0)]))
+        self.encoder = stages_pb2_grpc.EncoderStub(channel)
+        server = grpc.server(running.enter_context(ThreadPoolExecutor(2)))
+        stages_pb2_grpc.add_EncoderServicer_to_server(self, server)
+        self.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server.start()
+        running.callback(server.stop, None)
+
+    def Encode(self, job, context):
+        return self.encoder.Encode(job)
+
+    def Describe(self, nothing, context):
+        return self.encoder.Describe(nothing)
+
+
+def test_embeddings_that_have_no_room_never_leave_the_encoder(running, bare_stages):
+    sent = []
+    ended = threading.Event()
+
+    class Larger(InFront):
+        def Offer(self, jobs, context):
+            context.add_callback(ended.set)
+            for part in self.encoder.Offer(jobs):
+                sent.append([field.name for field, _ in part.ListFields()])
+                yield pb.Conditioning(offered_bytes=2 * MIB)
+
+    encoder, denoiser = bare_stages
+    client = running.client(running.gateway((Larger(running, encoder), denoiser), f"--max-queue-bytes={MIB}"))
+    with refused("request", "--max-queue-bytes"):
+        client.generate(**QUICK)
+    assert ended.wait(30) and sent == [["offered_bytes"]]
+
+
 def test_an_older_encoder_that_makes_no_offers_gives_the_same_result(start, running, bare_stages):
-    expected = start()[1].rollout(**QUICK)
-    channel = running.enter_context(grpc.insecure_channel(bare_stages[0].address, [("grpc.enable_http_proxy", 0)]))
-    encoder = stages_pb2_grpc.EncoderStub(channel)
-
-    class Older(stages_pb2_grpc.EncoderServicer):
-        def Encode(self, job, context):
-            return encoder.Encode(job)
-
+    class Older(InFront):
         def Describe(self, nothing, context):
-            description = encoder.Describe(nothing)
+            description = super().Describe(nothing, context)
             description.ClearField("offers")
             return description
 
-    server = grpc.server(running.enter_context(ThreadPoolExecutor(2)))
-    stages_pb2_grpc.add_EncoderServicer_to_server(Older(), server)
-    older = SimpleNamespace(address=f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
-    server.start()
-    running.callback(server.stop, None)
-    client = running.client(running.gateway((older, bare_stages[1])))
+    encoder, denoiser = bare_stages
+    expected = start()[1].rollout(**QUICK)
+    client = running.client(running.gateway((Older(running, encoder), denoiser)))
     assert_same_bits(client.rollout(**QUICK), expected)
 
 
