@@ -112,6 +112,9 @@ class Run:
         self.width = client.capabilities().embedding_width
         # Held while the weights, or their files, are being changed.
         self.changing = threading.Lock()
+        # Clear from a fault until the stack has recovered.
+        self.whole = threading.Event()
+        self.whole.set()
         self.report = Report()
         self.weights = {"base": 0, "adapter": 0}
         self.versions = {max(push(client, *change) for change in self.weights.items()): dict(self.weights)}
@@ -121,7 +124,7 @@ class Run:
         self.pids: set[int] = set()
         self.numbers, self.faults_done, self.calls_done = itertools.count(), threading.Event(), threading.Event()
 
-    def call(self) -> None:
+    def call(self, pause: float) -> None:
         """Send requests until there have been enough of them, and every fault has struck."""
         while (number := next(self.numbers)) < self.requests or not self.faults_done.is_set():
             rng = random.Random(f"{self.seed} {number}")
@@ -158,6 +161,7 @@ class Run:
                 else:
                     self.report.problems.append(f"request {number} failed: {error}")
             self.in_flight.discard(number)
+            self.whole.wait(rng.uniform(0, pause))
 
     def update(self) -> None:
         rng = random.Random(self.seed)
@@ -255,11 +259,13 @@ class Run:
         os.kill(victim.pid, signal.SIGKILL if how == "kill" else signal.SIGSTOP)
         self.report.counts[f"{role} {how}s"] += 1
         struck = set(self.in_flight)
+        self.whole.clear()
         if how == "freeze":
             time.sleep(12)
             os.kill(victim.pid, signal.SIGCONT)
         # A lone suspect that meets another death is failed by design, so these finish before the next fault.
         wait_for(lambda: struck.isdisjoint(self.in_flight) and all(stage.healthy for stage in self.stages()))
+        self.whole.set()
         if role == "denoiser" and (later := [moment - began for moment in self.restarts if moment > began]):
             self.report.rerouted[how].append(min(later))
 
@@ -277,7 +283,8 @@ class Run:
                     self.report.problems.append(f"other bits than a quiet run's: {request}")
 
 
-def run(requests: int, faults: int, seed: int) -> Report:
+def run(requests: int, faults: int, seed: int, pause: float = 0) -> Report:
+    """While a stage is down, callers rest up to `pause` seconds between requests, which leaves it cores to start on."""
     bystanders = {child.pid for child in psutil.Process().children(recursive=True)}
     flags: dict[str, Any] = {
         "device": "cpu",
@@ -296,7 +303,7 @@ def run(requests: int, faults: int, seed: int) -> Report:
         before = this.usages()
         updating = threads.submit(this.update)
         try:
-            for task in [threads.submit(this.injure), *(threads.submit(this.call) for _ in range(_CALLERS))]:
+            for task in [threads.submit(this.injure), *(threads.submit(this.call, pause) for _ in range(_CALLERS))]:
                 task.result()
         finally:
             this.calls_done.set()
