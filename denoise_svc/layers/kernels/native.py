@@ -1,6 +1,7 @@
 """kernels.c and product.c, built at start-up for this very processor. They take fp32."""
 
 import ctypes
+import functools
 import os
 import shlex
 import subprocess
@@ -35,10 +36,14 @@ BLOCKINGS = {"AVX512": Blocking(16, 64, 512, 256), "AVX2": Blocking(8, 16, 256, 
 
 
 def _build(source: str, *flags: str) -> ctypes.CDLL:
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    return _library(*compiler, *_C_FLAGS, *flags, "-shared", "-fPIC", str(Path(__file__).with_name(source)))
+
+
+@functools.cache
+def _library(*command: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         built = f"{folder}/library.so"
-        compiler = shlex.split(os.environ.get("CC", "cc"))
-        command = [*compiler, *_C_FLAGS, *flags, "-shared", "-fPIC", str(Path(__file__).with_name(source))]
         subprocess.run([*command, "-o", built, "-lm"], check=True, capture_output=True, text=True)
         return ctypes.CDLL(built)
 
