@@ -1,6 +1,7 @@
 """Stacks take seconds to start, so tests share them. A test that changes one's weights puts them back."""
 
 import datetime
+import gc
 import os
 
 import pytest
@@ -26,6 +27,16 @@ torch.set_num_threads(1)
 def pytest_collection_modifyitems(items):
     """The slowest folder first, so that parallel workers end together."""
     items.sort(key=lambda item: item.path.parent.name != "stack")
+
+
+def pytest_collection():
+    """Collecting imports millions of objects that are never freed, and the collector would keep scanning them."""
+    gc.disable()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -221,4 +221,4 @@ def test_a_burst_of_long_prompts_keeps_the_gateway_within_twice_its_queue_bytes(
 
 def test_preparers_are_refused_for_a_model_without_a_cache():
     with pytest.raises(flowtick.Error, match=r"preparers: .*no KV cache"):
-        flowtick.serve(device="cpu", threads=1, preparers=1)
+        flowtick.serve(pipeline="examples.custom_pipeline:ColourPipeline", device="cpu", threads=1, preparers=1)
