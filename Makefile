@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 # Stubs refuse a runtime older than their generator, so the generator is old, and has a venv of its own.
 STUB_TOOLS := grpcio-tools==1.66.2 mypy-protobuf==3.6.0
 # The API as it was last released. Clients that were built on it must keep working.
@@ -7,7 +8,7 @@ RELEASED_API := tests/data/released_api.binpb
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint pytest test-gpu bench bench-gpu stubs release-api programs
+.PHONY: demo test test-quick test-slow lint pytest test-gpu bench bench-gpu stubs release-api programs
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py out/demo
@@ -33,7 +34,10 @@ lint: .venv/installed .tools/stubs/installed
 	diff -r -x __init__.py -x __pycache__ build/stubs/flowtick/v1 flowtick/v1 || { echo "run: make stubs"; exit 1; }
 
 pytest: .venv/installed programs
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/installed programs
+	$(PYTEST) -m slow
 
 # The tests that start no process and load no model.
 test-quick: .venv/installed

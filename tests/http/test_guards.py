@@ -138,6 +138,7 @@ def test_bodies_on_their_way_in_count_against_the_queues_bytes(running, bare_sta
     eventually(lambda: call(address, GENERATIONS, padded)[0] == 200)
 
 
+@pytest.mark.slow
 def test_under_the_launcher_tokens_tls_and_limits_apply_and_it_restarts_and_drains(running, certificate, tmp_path):
     def connect(token):
         transport = openai.DefaultHttpxClient(verify=ssl.create_default_context(cafile=certificate))

@@ -40,6 +40,7 @@ def test_a_side_that_is_unset_is_the_last_images_as_in_stock(edit, size):
     assert grey_levels_apart(edit.local.generate(**asked, seed=0).pixels, np.stack(expected)) <= 1
 
 
+@pytest.mark.slow
 def test_at_the_published_size_images_are_read_as_the_unaltered_stock_pipeline_reads_them(edit, tmp_path):
     folder = shutil.copytree(edit.folder, tmp_path / "model", ignore=shutil.ignore_patterns("flowtick.json"))
     asked = {"prompt": "make it red", "image": picture(301, 170), "height": 16, "num_inference_steps": 2}

@@ -34,7 +34,9 @@ def test_only_the_gateway_and_the_http_front_are_published_and_denoisers_can_sca
         assert resolved["denoiser"]["depends_on"]["encoder"]["condition"] == "service_healthy"
 
 
-@pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]])
+@pytest.mark.parametrize(
+    "files", [["compose.yaml"], pytest.param(["compose.yaml", "compose.gpu.yaml"], marks=pytest.mark.slow)]
+)
 def test_the_resolved_commands_serve_an_image(running, tmp_path, files):
     def here(words):
         """In place of the image's Python and home folder, and of the one name that gRPC looks up itself."""

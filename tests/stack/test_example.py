@@ -17,7 +17,10 @@ def run(*command):
     return subprocess.run([sys.executable, *command], cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("algorithm", example.ALGORITHMS)
+@pytest.mark.parametrize(
+    "algorithm",
+    [pytest.param(name, marks=() if name == "flowgrpo" else pytest.mark.slow) for name in example.ALGORITHMS],
+)
 def test_each_algorithm_raises_its_held_out_reward_and_keeps_most_pictures_right(client, tmp_path, algorithm):
     before, *_, after = example.train(client, 30, tmp_path, algorithm=algorithm)
     assert after.held_out_reward > before.held_out_reward + 0.1
@@ -25,17 +28,20 @@ def test_each_algorithm_raises_its_held_out_reward_and_keeps_most_pictures_right
     assert example.ADAPTER not in client.status().adapters
 
 
+@pytest.mark.slow
 def test_the_example_runs_twice_into_one_folder(client, tmp_path):
     for _ in range(2):
         example.train(client, 1, tmp_path, algorithm="tree")
     assert (tmp_path / "reward.png").exists() and (tmp_path / "lora/adapter_model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_in_bfloat16_with_exact_the_drift_is_zero_at_every_iteration(tmp_path):
     ran = run("examples/train_flow_grpo.py", "--dtype=bfloat16", "--exact", "--iterations=2", f"--out={tmp_path}")
     assert re.findall(r"drift (\S+)", ran.stdout) == ["0", "0"], ran.stderr
 
 
+@pytest.mark.slow
 def test_verify_fails_the_checks_that_a_wrong_description_breaks_and_no_others():
     wrong = "--pipeline=tests.support.wrong_family:WrongVelocity"
     ran = run("-m", "flowtick", "verify", "--device=cpu", "--num-inference-steps=4", wrong)

@@ -1,8 +1,11 @@
 """The short form of `python -m benchmarks.faults`."""
 
+import pytest
+
 from benchmarks import faults
 
 
+@pytest.mark.slow
 def test_kills_freezes_damage_cancels_and_updates_change_no_bit():
     report = faults.run(requests=40, faults=4, seed=1, pause=6)
     print(report)

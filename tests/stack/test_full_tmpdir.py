@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 import flowtick
 from tests.support import services
 from tests.support.checks import assert_same_bits, eventually, stages
@@ -14,6 +16,7 @@ exec cc "$@"
 """
 
 
+@pytest.mark.slow
 def test_a_denoiser_never_comes_back_with_plain_kernels_and_recovers_when_there_is_room(running, tmp_path):
     services.program("cc")
     (compiler := tmp_path / "cc").write_text(COMPILER)

@@ -180,6 +180,7 @@ def test_a_request_keeps_its_weights_from_the_preparer_to_the_denoiser(whole, sp
         split.update_weights({name: load_file(MODEL / "model.safetensors")[name]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["preparer", "denoiser"])
 def test_if_either_side_dies_the_caller_gets_one_whole_run(whole, split, role):
     victim = stage(split, role).pid

@@ -60,6 +60,7 @@ def test_captions_that_take_turns_are_those_written_alone(folder, monkeypatch):
     assert [step.text for step in last] == alone and alone[0] != alone[1]
 
 
+@pytest.mark.slow
 def test_at_its_default_resolution_it_is_the_unaltered_stock_pipeline(client, folder):
     stock = load_stock(folder)
     stock.__class__ = diffusers.QwenImageLayeredPipeline

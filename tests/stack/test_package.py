@@ -32,7 +32,7 @@ def test_the_wheel_holds_the_protos_the_types_and_the_data(wheel):
     assert wheel.stat().st_size < 15e6 and not any(name.startswith(("tests", "tools")) for name in names)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_package_draws_from_another_folder(request, source, tmp_path):
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
@@ -55,6 +55,7 @@ def test_an_installed_package_draws_from_another_folder(request, source, tmp_pat
     assert Scene("red", "circle").accepts(judge(np.asarray(Image.open(tmp_path / "out.png"))))
 
 
+@pytest.mark.slow
 def test_the_readmes_few_packages_are_all_that_a_client_needs(wheel, client, tmp_path):
     packages = re.search(r"--no-deps \.\npip install (.*)", (ROOT / "README.md").read_text())[1].split()
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv"], check=True)

@@ -30,6 +30,7 @@ def placement(client):
     return sorted((stage.role, stage.address.split(":")[0]) for stage in client.status().stages if stage.healthy)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="uses more loopback addresses")
 def test_the_stack_survives_the_loss_of_a_node(running):
     # A short path, for Ray's sockets.
