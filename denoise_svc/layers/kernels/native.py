@@ -32,7 +32,7 @@ class Blocking(NamedTuple):
 
 
 # By torch's name for the processor's vectors.
-BLOCKINGS = {"AVX512": Blocking(16, 64, 512, 256), "AVX2": Blocking(8, 16, 256, 128)}
+BLOCKINGS = {"AVX512": Blocking(16, 64, 512, 256), "AVX2": Blocking(8, 16, 512, 128)}
 
 
 def _build(source: str, *flags: str) -> ctypes.CDLL:

@@ -19,7 +19,8 @@
 #define TILE (TILE_ROWS * ROW)
 /* Inputs in a turn of the inner loop. Weights and rows are padded with zeros to a multiple of it. */
 #define UNROLL 4
-/* How many inputs ahead the weights are fetched into the first-level cache. */
+/* How many inputs ahead the weights are fetched into the first-level cache. At one line for each input, the processor
+ * does that better by itself. */
 #define AHEAD 8
 #define TASKS_PER_THREAD 4
 /* Below this many multiplications, waking the other threads costs more than it saves. */
@@ -32,7 +33,12 @@ typedef float vector __attribute__((vector_size(4 * VECTOR), aligned(4)));
 #if VECTOR == 16
 #define FMA _mm512_fmadd_ps
 #else
-#define FMA _mm256_fmadd_ps
+/* A tile takes 15 of the 16 registers. Given the intrinsic, GCC then reads the weights again for every row. */
+static inline vector fma_in_registers(vector a, vector b, vector sum) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+#define FMA fma_in_registers
 #endif
 
 typedef struct {
@@ -70,8 +76,10 @@ static inline __attribute__((always_inline)) void multiply(const Tile *tile, con
         __builtin_prefetch(tile->next_rows + k * 2, 0, 2);
 #pragma GCC unroll 4
         for (int j = 0; j < UNROLL; j++, x++, w += VECTORS) {
+#if PANEL > LINE
 #pragma GCC unroll 4
             for (int i = 0; i < PANEL; i += LINE) __builtin_prefetch((const float *)w + AHEAD * PANEL + i);
+#endif
 #pragma GCC unroll 6
             for (int r = 0; r < height; r++) {
                 vector spread = x[r * ROW] - (vector){0};
