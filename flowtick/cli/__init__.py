@@ -4,10 +4,10 @@ They import NumPy and the client only when they run, which keeps `--help` quick.
 """
 
 import argparse
-import importlib.metadata
 import os
 import sys
 
+import flowtick
 from flowtick.cli import adapter, generate, rollout, serve, status, verify
 from flowtick.cli.terminal import say
 from flowtick.errors import Error
@@ -26,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="flowtick", description="Images and FlowGRPO rollouts from flow-matching models."
     )
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("flowtick"))
+    parser.add_argument("--version", action="version", version=flowtick.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         # No abbreviations: a later flag would make one that works today ambiguous.
