@@ -14,8 +14,13 @@ from flowtick.media.png import KEYWORD
 # H.264's highest level holds this many 16×16 blocks in a frame, and x264 no longer side.
 _MOST_PIXELS = 139264 * 256
 _MAX_SIDE = 16384
-# x264's constant quality, at which the loss is hard to see.
-_CRF = "17"
+_X264_OPTIONS = {
+    # The constant quality at which the loss is hard to see.
+    "crf": "17",
+    # The same frames must give the same file. x264's AVX-512 code for its macroblock tree reads uninitialised memory,
+    # and this takes its C code there. Each thread codes a slice of the frame, so their number is fixed too.
+    "x264-params": "cpu-independent=1:threads=8",
+}
 # In the codes of ITU-T H.273.
 _BT709 = 1
 _LIMITED_RANGE = 1
@@ -44,7 +49,7 @@ def encode(frames: np.ndarray, fps: int, settings: dict[str, Any] | None = None)
         with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
             if settings is not None:
                 container.metadata["comment"] = json.dumps(settings, sort_keys=True)
-            stream = container.add_stream("libx264", rate=fps, options={"crf": _CRF})
+            stream = container.add_stream("libx264", rate=fps, options=dict(_X264_OPTIONS))
             stream.metadata["handler_name"] = KEYWORD
             stream.height, stream.width = frames.shape[1:3]
             stream.pix_fmt = "yuv420p"
