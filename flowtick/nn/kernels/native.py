@@ -1,22 +1,16 @@
-"""The C kernels, built at start-up for this very processor. They compute in fp32, and round once at the end."""
+"""The C kernels, built for this very processor. They compute in fp32, and round once at the end."""
 
 import ctypes
-import functools
-import os
-import shlex
-import subprocess
-import tempfile
 import threading
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from flowtick.nn.kernels import compiling
 from flowtick.nn.kernels.plain import ACTIVATIONS, Kernels, Spans
 
-_C_FLAGS = ("-march=native", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fopenmp")
 # A weight in half precision is widened this many numbers at a time, which stay in cache.
 _WIDENED_NUMBERS = 2**21
 
@@ -46,8 +40,8 @@ class NativeKernels(Kernels):
     def __init__(self, blocking: Blocking | None = None) -> None:
         blocking = blocking or BLOCKINGS.get(torch.backends.cpu.get_cpu_capability(), BLOCKINGS["DEFAULT"])
         sizes = [f"-D{name.upper()}={size}" for name, size in blocking._asdict().items()]
-        matmuls = _build("attention.c", "-O2", *sizes)
-        rowwise = _build("rowwise.c", "-O3")
+        matmuls = compiling.load("attention.c", "-O2", *sizes)
+        rowwise = compiling.load("rowwise.c", "-O3")
         self._matmul = _function(matmuls, "matmul", pointers=5, sizes=7, reals=1)
         self._matmul_scratch = _function(matmuls, "scratch", sizes=3)
         self._attend = _function(matmuls, "attend", pointers=5, sizes=5)
@@ -185,19 +179,6 @@ class NativeKernels(Kernels):
         if len(getattr(self._of_thread, "scratch", ())) < floats:
             self._of_thread.scratch = torch.empty(floats, dtype=torch.float32)
         return self._of_thread.scratch
-
-
-def _build(source: str, *flags: str) -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CC", "cc"))
-    return _library(*compiler, *_C_FLAGS, *flags, "-shared", "-fPIC", str(Path(__file__).with_name(source)))
-
-
-@functools.cache
-def _library(*command: str) -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory() as folder:
-        built = f"{folder}/library.so"
-        subprocess.run([*command, "-o", built, "-lm"], check=True, capture_output=True, text=True)
-        return ctypes.CDLL(built)
 
 
 def _function(library: ctypes.CDLL, name: str, pointers: int = 0, sizes: int = 0, reals: int = 0) -> Any:
