@@ -1,5 +1,6 @@
 """What a rank other than 0 does: it loads its part of the transformers, and makes each call that it is told of."""
 
+import contextlib
 import pickle
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from denoise_svc.ranks.rank import Rank
+from denoise_svc.ranks.rank import NoRoom, Rank
 from denoise_svc.ranks.wire import Wire
 from flowtick.checkpoint import Checkpoint
 from flowtick.device.mesh import Mesh
@@ -83,7 +84,8 @@ class Follower:
         for row in rows:
             lora = tuple(Scaled(self._adapters[number], scale) for number, scale in row.lora)
             adapted.append(row._replace(lora=lora))
-        self._rank.velocities(adapted)
+        with contextlib.suppress(NoRoom):  # rank 0 sends fewer rows next
+            self._rank.velocities(adapted)
 
     def update(self, weights: Mapping[str, torch.Tensor | None]) -> None:
         self._rank.update(weights)

@@ -1,4 +1,4 @@
-"""Rank 0 of a denoiser on several devices. An error on any rank ends them all, and the gateway tries again."""
+"""Rank 0 of a denoiser on several devices. An error on any rank ends them all, unless all know of it: see NoRoom."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from denoise_svc.ranks import following
 from denoise_svc.ranks.processes import Processes
-from denoise_svc.ranks.rank import Rank
+from denoise_svc.ranks.rank import NoRoom, Rank
 from denoise_svc.ranks.wire import Wire
 from flowtick.device.mesh import Mesh
 from flowtick.device.placement import Placement
@@ -43,7 +43,7 @@ class Leader(Rank):
                 raise invalid("model", "changed while the ranks were loading it; start again once it is written")
             if theirs["kernels"] != ours["kernels"]:
                 raise invalid("device", "the denoiser's GPUs give different bits; use GPUs of one kind")
-        self._others.expect_heartbeats()
+        self._others.note_loaded()
         self._wire = Wire(self.models, placement.device)
         self._numbers = itertools.count()
         # The adapters that the other ranks hold, with the numbers that they know them by.
@@ -99,6 +99,8 @@ class Leader(Rank):
         try:
             self._wire.send(self._others.pipes, (method, *arguments))
             yield
+        except NoRoom:
+            raise
         except Exception as error:
             self._others.abort("a call on several devices failed", error=error)
 

@@ -9,12 +9,16 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+import psutil
+
 from flowtick.device import memory_file
 from flowtick.errors import Error
 from flowtick.service import process
 from flowtick.service.logs import log
 
 _FROZEN_SECONDS = 10
+# A rank that is loading may be silent this many times longer: importing torch from a slow disk stops its heartbeat.
+_STARTING_PATIENCE = 10
 
 
 class Processes:
@@ -35,8 +39,7 @@ class Processes:
                 raise reply
         return replies
 
-    def expect_heartbeats(self) -> None:
-        """Not before the ranks have loaded: a slow disk can stop one for long."""
+    def note_loaded(self) -> None:
         self._loaded = True
 
     def abort(self, reason: str, **details: Any) -> NoReturn:
@@ -51,22 +54,31 @@ class Processes:
         given = theirs.fileno(), beating
         command = [sys.executable, "-P", "-m", "denoise_svc.ranks.follower", *map(str, given)]
         with theirs:
-            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[*given, self.meeting])
+            # In a group of its own, a rank that is stopped when this process dies gets SIGHUP from the kernel.
+            child = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[*given, self.meeting], process_group=0
+            )
         os.close(beating)
         self._children.append(child)
         self.pipes.append(ours)
-        threading.Thread(target=self._watch, args=(rank, heartbeat), name=f"rank-{rank}", daemon=True).start()
+        watched = rank, psutil.Process(child.pid), heartbeat
+        threading.Thread(target=self._watch, args=watched, name=f"rank-{rank}", daemon=True).start()
 
-    def _watch(self, rank: int, heartbeat: int) -> NoReturn:
+    def _watch(self, rank: int, child: psutil.Process, heartbeat: int) -> NoReturn:
         """Missed beats are counted, since a clock also runs while this process is paused."""
         poller = select.poll()
         poller.register(heartbeat, select.POLLIN)
         missed = 0
-        while missed * process.HEARTBEAT_INTERVAL < _FROZEN_SECONDS:
+        while missed * process.HEARTBEAT_INTERVAL < self._patience(child):
             if not poller.poll(1000 * process.HEARTBEAT_INTERVAL):
-                missed += self._loaded
+                missed += 1
             elif os.read(heartbeat, 4096):
                 missed = 0
             else:
                 self.abort("a rank has died", rank=rank)
         self.abort("a rank is frozen", rank=rank)
+
+    def _patience(self, child: psutil.Process) -> float:
+        if self._loaded or child.status() == psutil.STATUS_STOPPED:
+            return _FROZEN_SECONDS
+        return _FROZEN_SECONDS * _STARTING_PATIENCE

@@ -23,6 +23,13 @@ def describe_adapter(adapter: pb.AdapterStatus) -> str:
     return f"{adapter.name}: rank {adapter.rank}, {adapter.bytes:,} bytes, version {adapter.version}{kept}"
 
 
+def _describe_numerics(capabilities: pb.Capabilities) -> str:
+    if not capabilities.HasField("numerics"):
+        return ""
+    numerics = capabilities.numerics
+    return f"{numerics.kernels}, with {numerics.attention} attention, {'exact' if numerics.exact else 'not exact'}"
+
+
 def _sleep_note(status: pb.Status) -> str:
     if status.suspended:
         return ", suspended"
@@ -45,6 +52,7 @@ def run(flags: dict[str, Any]) -> None:
     rows = {
         "model": f"{capabilities.model} ({capabilities.pipeline}, {capabilities.dtype})" if serving else "unknown",
         "about": capabilities.description,
+        "kernels": _describe_numerics(capabilities),
         "methods": ", ".join(capabilities.methods),
         "takes": ", ".join(capabilities.parameters),
         "defaults": ", ".join(f"{name}={value}" for name, value in keywords(capabilities.defaults).items()),
@@ -53,6 +61,7 @@ def run(flags: dict[str, Any]) -> None:
     }
     lines = list(rows.items())
     lines += [("adapters", text) for text in [*map(describe_adapter, status.adapter_details)] or ["none"]]
+    lines += [("fallback", text) for text in capabilities.numerics.fallbacks]
     lines += [("damaged", text) for text in status.damaged]
     lines += [("waiting", text) for text in status.waiting]
     if status.metrics_port:

@@ -18,6 +18,10 @@ class HostCopy:
         self._shared = shared
         self._copies: dict[Tensor, Tensor] = {}
         self._stale = False
+        # The tensors whose copies are in our buffers, and the bytes of those buffers: in all, and no longer used.
+        self._buffered: set[Tensor] = set()
+        self._buffer_bytes = 0
+        self._unused_bytes = 0
 
     def mark_stale(self) -> None:
         """For a copy that is not shared: call after changing a tensor. The next sleep copies them all again."""
@@ -30,12 +34,16 @@ class HostCopy:
         """
         new = new.to(tensor.dtype)
         copy = self._copies.pop(tensor, None)
+        if tensor in self._buffered:
+            self._buffered.remove(tensor)
+            self._unused_bytes += tensor.nbytes
         if tensor.is_cpu and copy is not None and copy.data_ptr() == tensor.data_ptr():
             tensor.data = self._copies[tensor] = new.cpu().contiguous()
             return
         tensor.data.copy_(new)
         if tensor.is_cuda and new.is_cpu:
             self._copies[tensor] = new.contiguous()
+        self._drop_wasted_buffers()
 
     def move(self, device: torch.device) -> None:
         if device.type == "cpu":
@@ -55,7 +63,10 @@ class HostCopy:
         if new:
             make = host_memory.shared_copies if self._shared else host_memory.copies
             self._copies.update(zip(new, make(new, pin=any(tensor.is_cuda for tensor in new)), strict=True))
+            self._buffered.update(new)
+            self._buffer_bytes += sum(tensor.nbytes for tensor in new)
         self._copies = {tensor: self._copies[tensor] for tensor in tensors}  # without those of replaced layers
+        self._buffered.intersection_update(self._copies)
         for tensor, copy in self._copies.items():
             tensor.data = copy
         self._stale = False
@@ -64,6 +75,20 @@ class HostCopy:
         for tensor in self.tensors():
             if tensor.is_cpu:
                 tensor.data = tensor.data.to(device, copy=True)
+        self._drop_wasted_buffers()
+
+    def _drop_wasted_buffers(self) -> None:
+        """One copy that is in use keeps its whole buffer: after a full update, the VAE's would keep the old model.
+
+        The next sleep copies those few tensors again.
+        """
+        if 2 * self._unused_bytes <= self._buffer_bytes:
+            return
+        for tensor in self._buffered:
+            self._copies.pop(tensor, None)
+        self._buffered.clear()
+        self._buffer_bytes = 0
+        self._unused_bytes = 0
 
     def tensors(self) -> list[Tensor]:
         together = torch.nn.ModuleList(self.modules)  # which gives a shared tensor once

@@ -43,15 +43,6 @@ class Adapter:
         factors = [factor for own in self._on_host.updates.values() for update in own for factor in update[:2]]
         self.bytes = sum(tensor.nbytes for tensor in (*factors, *self._on_host.differences.values()))
 
-    def matmuls(self) -> set[tuple[int, int, torch.dtype]]:
-        """The shape of each factor, with the dtype that its layer computes in."""
-        found = set()
-        for layer, updates in self._on_host.updates.items():
-            dtype = layer.get_parameter("weight").dtype
-            for first, second, _ in updates:
-                found |= {(len(first), first.shape[1], dtype), (len(second), second.shape[1], dtype)}
-        return found
-
     def tensors(self) -> AdapterTensors:
         """On the device."""
         self._residents.use(self)

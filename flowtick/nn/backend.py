@@ -84,6 +84,7 @@ class Backend:
             attention=self.kernels.attention_name,
             threads=threads,
             digest=_digest(self, threads),
+            fallbacks=self.kernels.fallbacks,  # after the digest, which probes every weight's shape
         )
 
 

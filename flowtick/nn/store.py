@@ -13,7 +13,6 @@ from flowtick.device.placement import Placement
 from flowtick.errors import Error
 from flowtick.nn import offloading, sharding
 from flowtick.nn.adapters import Adapter, Residents
-from flowtick.nn.kernels import Kernels
 from flowtick.nn.updates import Changes
 
 _FIRST = "transformer"
@@ -26,13 +25,11 @@ class WeightStore:
         others: list[nn.Module],
         checkpoint: Checkpoint,
         placement: Placement,
-        kernels: Kernels,
     ) -> None:
         """`others` sleep and wake with the transformers, and are never changed."""
         self._transformers = transformers
         self._checkpoint = checkpoint
         self._placement = placement
-        self._kernels = kernels
         self._residents = Residents(placement)
         whole = [model for model in transformers.values() if not sharding.is_sharded(model)]
         self._host_copy = HostCopy(*whole, *others, shared=True)
@@ -43,10 +40,7 @@ class WeightStore:
 
     def read_adapter(self, weights: Mapping[str, Tensor], config: pb.LoraConfig) -> Adapter:
         changes = self.read_changes(weights, config)
-        adapter = Adapter({self._transformers[name]: own for name, own in changes.items()}, self._residents)
-        for matmul in adapter.matmuls():
-            self._kernels.prepare_matmul(*matmul)
-        return adapter
+        return Adapter({self._transformers[name]: own for name, own in changes.items()}, self._residents)
 
     def read_changes(self, weights: Mapping[str, Tensor], config: pb.LoraConfig) -> dict[str, Changes]:
         return adapters.read_adapter(weights, config, self._transformers)

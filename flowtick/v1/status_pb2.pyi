@@ -281,6 +281,7 @@ class Numerics(google.protobuf.message.Message):
     ATTENTION_FIELD_NUMBER: builtins.int
     THREADS_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
+    FALLBACKS_FIELD_NUMBER: builtins.int
     exact: builtins.bool
     """False under --no-exact, when a result may depend on the other requests in its tick."""
     dtype: builtins.str
@@ -293,6 +294,10 @@ class Numerics(google.protobuf.message.Message):
     """The CPU threads, if the bits depend on them; otherwise 0."""
     digest: builtins.str
     """Of the kernels' results on fixed inputs."""
+    @property
+    def fallbacks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each slower way that the kernels had to take when the denoiser started, and why."""
+
     def __init__(
         self,
         *,
@@ -303,8 +308,9 @@ class Numerics(google.protobuf.message.Message):
         attention: builtins.str = ...,
         threads: builtins.int = ...,
         digest: builtins.str = ...,
+        fallbacks: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attention", b"attention", "device", b"device", "digest", b"digest", "dtype", b"dtype", "exact", b"exact", "kernels", b"kernels", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attention", b"attention", "device", b"device", "digest", b"digest", "dtype", b"dtype", "exact", b"exact", "fallbacks", b"fallbacks", "kernels", b"kernels", "threads", b"threads"]) -> None: ...
 
 global___Numerics = Numerics
 

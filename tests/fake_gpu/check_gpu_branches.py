@@ -12,9 +12,10 @@ import flowtick
 from denoise_svc.budgets import Budgets
 from flowtick import training
 from flowtick.device.placement import Placement
-from flowtick.nn import kernels, offloading
+from flowtick.nn import backend, kernels, offloading
 from flowtick.nn.kernels.attention import LONG_SEQUENCE
 from flowtick.options import DenoiserOptions, ModelOptions
+from tests.support import fake_gpu
 from tests.support.checks import LORA, assert_same_bits, refused
 from tests.support.driver import Driver
 from tests.support.fake_gpu import DEVICE
@@ -32,6 +33,21 @@ LONGER = "a large yellow triangle near the top edge"
 @pytest.fixture(scope="module", params=[name for name, family in FAMILIES.items() if not family.variant])
 def served(request, tmp_path_factory):
     return Served(FAMILIES[request.param], tmp_path_factory.mktemp("family") / "model")
+
+
+@pytest.fixture
+def probed():
+    """Kernels that are chosen and probed anew, and that no later test gets."""
+    caches = kernels.choose, backend._digest
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+def warnings_in(caplog):
+    return [record.message for record in caplog.records if (record.name, record.levelname) == ("flowtick", "WARNING")]
 
 
 @contextlib.contextmanager
@@ -66,6 +82,9 @@ def test_after_the_warm_up_no_step_waits_or_builds_and_the_trainer_gets_the_same
         served.guided | WINDOW | other_shape | {"adapter": "a", "lora_scale": 0.5},
         served.plain | WINDOW,
     ]
+    built = set(gpu.built)
+    local.tick([local.start("rollout", **requests[1])])  # an adapter's first step probes the shapes of its factors
+    assert gpu.built == built
     started = [local.start("rollout", **request) for request in requests]
     with nothing_waits_or_builds(gpu):
         local.ticker.finish([one.state for one in started])
@@ -115,15 +134,39 @@ def test_long_sequences_go_to_cudnn_on_plans_that_the_warm_up_built(gpu, monkeyp
 
 
 @pytest.mark.parametrize("exact", [True, False])
-def test_a_matmul_that_varies_with_its_rows_is_given_a_fixed_number(gpu, monkeypatch, exact):
-    kernels.choose.cache_clear()
+def test_a_matmul_that_varies_with_its_rows_is_given_a_fixed_number(gpu, monkeypatch, caplog, probed, exact):
     monkeypatch.setattr(gpu, "splitting_shapes", {(96, 96)})
     local = Local("demo", BF16, device=DEVICE, exact=exact)
     request = {"prompt": "a red circle", **WINDOW}
     crowd = local.finish([local.start("rollout", **request, num_outputs_per_prompt=count) for count in (1, 8)])
     assert np.array_equal(crowd[0].all_latents, local.rollout(**request).all_latents) == exact
     assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction_split_k  # as a trainer had it
-    kernels.choose.cache_clear()
+    fallback = "cuBLAS varies with the batch for weights of 96×96: using calls of 512 rows"
+    assert crowd[0].numerics["fallbacks"] == [fallback] * exact == warnings_in(caplog)
+
+
+def test_attention_that_switches_kernels_by_length_gives_way_to_one_that_does_not(gpu, monkeypatch, caplog, probed):
+    monkeypatch.setattr(gpu, "flash_switches_above", 128)
+    local = Local("demo", BF16, device=DEVICE)
+    numerics = local.capabilities.numerics
+    expected = [f"{name} attention varies with the batch: using sdpa" for name in ("cudnn", "flash2")]
+    assert (numerics.attention, numerics.fallbacks) == ("sdpa", expected) and warnings_in(caplog) == expected
+    named = Local("demo", BF16, device=DEVICE, attention="flash2")
+    assert named.capabilities.numerics.fallbacks == [
+        "flash2 attention varies with the batch: using a call for each sample"
+    ]
+    request = {"prompt": "a red circle", **WINDOW}
+    for side in (local, named):
+        crowd = side.finish([side.start("rollout", **request, width=width) for width in (64, 640)])
+        assert_same_bits(crowd[0], side.rollout(**request, width=64))
+
+
+def test_loading_an_adapter_does_not_use_the_gpu_which_may_be_asleep_or_decoding(gpu, probed):
+    local = Local("demo", BF16, device=DEVICE)
+    assert local.capabilities.numerics.fallbacks == []
+    with mock.patch.object(fake_gpu.OnGpu, "__new__", side_effect=AssertionError):
+        local.load_adapter("a", LORA)
+    assert not np.array_equal(*(local.rollout("a", **WINDOW, adapter=name).all_latents for name in ("a", None)))
 
 
 @pytest.mark.parametrize("offload", [False, True])

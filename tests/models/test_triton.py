@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 triton = pytest.importorskip("triton")
 
@@ -16,7 +17,7 @@ from triton.compiler import ASTSource, make_backend  # noqa: E402
 from triton.runtime.jit import create_function_from_signature  # noqa: E402
 
 import flowtick  # noqa: E402
-from flowtick.nn.kernels import attention  # noqa: E402
+from flowtick.nn.kernels import Kernels, attention  # noqa: E402
 from flowtick.nn.kernels.triton_launch import TritonKernels  # noqa: E402
 from tests.support.interpreted import SIZES, call_each  # noqa: E402
 
@@ -101,6 +102,51 @@ def test_a_kernel_that_computes_nothing_is_refused_at_every_call():
     for _ in range(100):
         with pytest.raises(flowtick.Error, match=r"norm is .* away from plain PyTorch.*--eager"):
             call_each(kernels, "cpu", torch.bfloat16, 3, 10)
+
+
+def test_a_launch_is_on_the_kernels_own_gpu_whichever_is_current(monkeypatch):
+    current, launched_on = [0], []
+
+    def exchange(index):
+        current.append(index)
+        return current.pop(0)
+
+    monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
+    kernel = {(1,): lambda **_: launched_on.extend(current)}
+    TritonKernels(torch.device("cuda:1"), attention.Attention(), True).launch(kernel, (1,))
+    assert (launched_on, current) == ([1], [0])
+
+
+class Largest(TorchDispatchMode):
+    """The bytes of the largest tensor that is made."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not operator.is_view:
+            self.bytes = max(self.bytes, result.nbytes)
+        return result
+
+
+def test_a_first_call_is_checked_at_both_ends_in_a_fraction_of_its_memory():
+    class Plain(TritonKernels):
+        def _backward(self, name, gradient, inputs, options):
+            return Kernels().backward(name, gradient, inputs, [True, False], options)
+
+    kernels = Plain(torch.device("cpu"), attention.Attention(), True)
+    x = torch.randn(20000, 32, dtype=torch.bfloat16)
+    right = torch.nn.functional.silu(x)
+    for token in (0, -1):
+        wrong = right.clone()
+        wrong[token] = 0
+        with pytest.raises(flowtick.Error, match="activate is"):
+            kernels.check("activate", wrong, x, None, kind="silu")
+    with Largest() as largest:
+        kernels.check("activate", right, x, None, kind="silu")
+        kernels.check_backward("activate", right, [x, None], {"kind": "silu"})
+    assert len(kernels._checked) == 2 and 0 < largest.bytes < x.nbytes / 10
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """One denoiser on several devices, or on a small one, gives the bits of one large device. Gloo stands in for NCCL."""
 
+import contextlib
+import os
 import signal
 
 import numpy as np
@@ -119,6 +121,50 @@ def test_a_rank_that_dies_or_hangs_in_mid_step_restarts_the_replica_and_the_call
     assert_same_bits(stream.result(), expected)
     assert stages(split, "denoiser")[0].pid != denoiser.pid
     eventually(lambda: services.gone([process.pid for process in processes]))
+
+
+@pytest.mark.slow
+def test_a_rank_that_freezes_while_it_starts_is_replaced_and_none_outlives_the_stack():
+    def freeze_next_follower():
+        os.kill(eventually(lambda: denoisers_followers(known))[0].pid, signal.SIGSTOP)
+
+    def denoisers_followers(others):
+        found = []
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if child not in others and "denoise_svc.ranks.follower" in child.cmdline():
+                    found.append(child)
+        others += found
+        return found
+
+    known = []
+    denoisers_followers(known)
+    earlier = len(known)
+    request = {"prompt": "a red circle", "seed": 0, "num_inference_steps": 2}
+    flags = {"device": "cpu", "threads": 1, "cfg_parallel": True, "replica_wait": 120}
+    with flowtick.serve(**flags) as stack, flowtick.Client(stack.address) as client:
+        expected = client.generate(**request)
+        denoisers_followers(known)[0].kill()
+        freeze_next_follower()
+        assert_same_bits(client.generate(**request), expected)
+        denoisers_followers(known)[0].kill()
+        freeze_next_follower()
+    assert len(known) == earlier + 4
+    eventually(lambda: services.gone([follower.pid for follower in known[earlier:]]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{"cfg_parallel": True}, {"sequence_parallel": 2}], ids=str)
+def test_a_rank_that_is_short_of_memory_makes_the_ticks_smaller_and_ends_nothing(layout):
+    request = {"prompt": "a red circle", "negative_prompt": "", "seed": 0, "num_inference_steps": 3}
+    request["num_outputs_per_prompt"] = 8
+    flags = {"device": "cpu", "threads": 1, "pipeline": "tests.support.cramped:Cramped"}
+    with flowtick.serve(**flags, **layout) as stack, flowtick.Client(stack.address) as client:
+        (before,) = stages(client, "denoiser")
+        result = client.rollout(**request)
+        (after,) = stages(client, "denoiser")
+    assert after.pid == before.pid and after.counters["out_of_memory_total"] > 0
+    np.testing.assert_array_equal(result.all_latents, Local("demo").rollout(**request).all_latents)
 
 
 def test_a_layout_that_cannot_work_is_refused_at_start_up():

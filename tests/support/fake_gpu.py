@@ -6,6 +6,7 @@ It runs no real GPU kernel and no backward pass, and has no memory limit. Use it
 
 import contextlib
 import ctypes
+import math
 import subprocess
 import tempfile
 import traceback
@@ -14,13 +15,12 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-import torch.nn.attention.varlen
 import torch.nn.functional as F
 import torch.utils._device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from flowtick.nn.kernels import Spans
+from flowtick.nn.kernels import Spans, probe
 from flowtick.nn.kernels.native import NativeKernels
 from flowtick.nn.kernels.plain import without_cudnn_attention
 from flowtick.nn.kernels.triton_launch import TritonKernels
@@ -31,6 +31,8 @@ DEVICE = torch.device("cuda:0")
 READS = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten.unique_consecutive}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 MAY_MIX = {aten.copy_, aten._has_compatible_shallow_copy_type, *INDEXING}
+# The probe at its real sizes would take a CPU minutes. tests/unit/test_probes.py runs those.
+PROBED_SEQUENCES = ((1, 1), (17, 17), (201, 201), (150, 9))
 HOST = NativeKernels()
 
 
@@ -43,6 +45,8 @@ class Events:
     free_bytes: int = 70 * 2**30
     # Weights of these shapes get other bits in calls of few rows, as under split-K that cannot be turned off.
     splitting_shapes: set = field(default_factory=set)
+    # FlashAttention takes another kernel when the longest query of a call is over this.
+    flash_switches_above: float = math.inf
 
     def wait(self, why):
         ours = [frame for frame in traceback.extract_stack() if "/torch/" not in frame.filename]
@@ -96,6 +100,8 @@ def dispatch(operator, args, kwargs):
     if to_gpu and target is not None:
         kwargs = kwargs | {"device": torch.device("cpu")}
     result = cublas(kind, *on_host((args, kwargs))) if kind in (aten.mm, aten.addmm, aten.addmm_) else None
+    if kind is aten._flash_attention_forward:
+        result = flash_attention(*on_host(args))
     if result is None:
         result = operator(*on_host(args), **on_host(kwargs))
     if torch.Tag.inplace_view in operator.tags:
@@ -158,13 +164,15 @@ def launch(_, kernel, grid, *arguments, **constants):
         HOST.rotate(x, weight, rope, epsilon=epsilon, out=out, slots=slots)
 
 
-def varlen_attn(query, key, value, query_offsets, key_offsets, longest_query, longest_key):
-    """By FlashAttention's contract."""
-    assert all(isinstance(one, OnGpu) for one in (query, key, value, query_offsets, key_offsets))
+def flash_attention(query, key, value, query_offsets, key_offsets, longest_query, longest_key, dropout, causal, debug):
+    """By FlashAttention's contract. Only the first of the operator's five results is real."""
     assert query.dtype in (torch.bfloat16, torch.float16) and query_offsets.dtype == key_offsets.dtype == torch.int32
-    queries, keys = (Spans(on_host(offsets).diff().tolist(), offsets) for offsets in (query_offsets, key_offsets))
-    assert (max(queries.lengths), max(keys.lengths)) == (longest_query, longest_key)
-    return OnGpu(HOST.attention(*on_host((query, key, value)), queries=queries, keys=keys))
+    queries, keys = (Spans(offsets.diff().tolist(), offsets) for offsets in (query_offsets, key_offsets))
+    assert (max(queries.lengths), max(keys.lengths), dropout) == (longest_query, longest_key, 0)
+    if longest_query > EVENTS.flash_switches_above:
+        key, value = (torch.cat([one.flip(0) for one in tensor.split(keys.lengths)]) for tensor in (key, value))
+    attended = HOST.attention(query, key, value, queries=queries, keys=keys, causal=causal)
+    return attended, *(torch.empty(0) for _ in range(4))
 
 
 def attention(query, key, value, attn_mask=None, *more, _torchs=F.scaled_dot_product_attention, **options):
@@ -250,7 +258,7 @@ def plugged_in():
         mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
         mock.patch.object(torch.Tensor, "is_pinned", lambda tensor: True),
         mock.patch.object(torch.Tensor, "data", property(torch.Tensor.detach, set_data), create=True),
-        mock.patch.object(torch.nn.attention.varlen, "varlen_attn", varlen_attn),
+        mock.patch.multiple(probe, MOST_ROWS=600, _FEW_ROWS=(1, 7, 100, 512), SEQUENCES=PROBED_SEQUENCES),
         mock.patch.object(F, "scaled_dot_product_attention", attention),
         mock.patch.object(TritonKernels, "launch", launch),
         Factories(),

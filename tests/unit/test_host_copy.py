@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from flowtick.device.host_copy import HostCopy
@@ -97,3 +98,23 @@ def test_replicas_with_the_same_weights_share_one_copy_which_no_update_or_other_
     del same, updated, tuned, hosts, host
     gc.collect()
     assert not shared_files()
+
+
+@pytest.mark.parametrize("asleep", [False, True])
+def test_an_update_of_most_weights_frees_the_first_copy_and_keeps_the_other_weights(asleep):
+    module = seeded()
+    host = HostCopy(module, shared=True)
+    host.sleep()
+    host.wake(CPU)
+    host.replace(module[1].bias, torch.ones(99))
+    assert shared_files()
+    if asleep:
+        host.sleep()
+    host.replace(module[1].weight, torch.ones(99, 99))
+    if asleep:
+        host.wake(CPU)
+    assert not shared_files()
+    host.sleep()
+    host.wake(CPU)
+    torch.testing.assert_close(module[0].state_dict(), seeded()[0].state_dict(), rtol=0, atol=0)
+    assert (module[1].weight == 1).all() and (module[1].bias == 1).all()

@@ -15,6 +15,10 @@ from flowtick.nn.kernels.plain import Kernels, Spans, attend_alone
 
 # From this many keys on, cuDNN's faster kernel repays a call for each sequence.
 LONG_SEQUENCE = 2048
+# cuDNN builds a plan for each shape, in about 0.4 s, unless this has torch round lengths up to a power of two. Torch
+# reads it at the first cuDNN attention of anyone in the process, so a trainer needs it set as soon as it imports us.
+ROUNDED_PLANS = "TORCH_CUDNN_SDPA_AVOID_RECOMPILE"
+os.environ.setdefault(ROUNDED_PLANS, "1")
 
 
 class Attention:
@@ -50,18 +54,13 @@ class FlashAttention(Attention):
 
 
 class CudnnAttention(Attention):
-    """cuDNN for long sequences, one at a time, since it promises nothing about batches; FlashAttention 2 for the rest.
-
-    cuDNN builds a plan for each shape, in about 0.4 s. So torch is told to round lengths up to a power of two in plans.
-    """
+    """cuDNN for long sequences, one at a time, since it promises nothing about batches; flash2 for the rest."""
 
     name = "cudnn"
     backend = SDPBackend.CUDNN_ATTENTION
 
     def __init__(self, short: Attention) -> None:
         self._short = short
-        # Torch reads this once, at its first call of cuDNN's attention.
-        os.environ.setdefault("TORCH_CUDNN_SDPA_AVOID_RECOMPILE", "1")
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, queries: Spans, keys: Spans) -> Tensor:
         if _all_short(queries, keys):
@@ -100,10 +99,19 @@ def make(name: str) -> Attention:
         varlen = importlib.import_module("flash_attn_interface").flash_attn_varlen_func
         return FlashAttention(name, partial(varlen, num_splits=1))
     if name == "flash2":
-        return FlashAttention(name, importlib.import_module("torch.nn.attention.varlen").varlen_attn)
+        return FlashAttention(name, _flash2)
     if name == "cudnn":
         return CudnnAttention(make("flash2"))
     return Attention()
+
+
+def _flash2(
+    query: Tensor, key: Tensor, value: Tensor, query_offsets: Tensor, key_offsets: Tensor, *longest: int
+) -> Tensor:
+    """By torch's operator, since its `varlen_attn` chooses between this and cuDNN by the pass's longest query."""
+    options = {"dropout_p": 0.0, "is_causal": False, "return_debug_mask": False}
+    forward = torch.ops.aten._flash_attention_forward.default
+    return forward(query, key, value, query_offsets, key_offsets, *longest, **options)[0]
 
 
 def _all_short(queries: Spans, keys: Spans) -> bool:

@@ -3,20 +3,28 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from flowtick.device.placement import Placement
 from flowtick.nn.kernels import probe
 from flowtick.nn.kernels.attention import Attention
 from flowtick.nn.kernels.plain import Kernels, Spans
-from flowtick.service.logs import log
 
 # A shape for which cuBLAS still varies with the number of rows is always given this many.
 FIXED_ROWS = 512
-# The settings belong to the whole process, and a denoiser probes a new adapter's shapes on another thread.
+# The settings belong to the whole process, in which a trainer may run passes on several threads.
 _SETTINGS_LOCK = threading.RLock()
+
+
+class RowLimit(NamedTuple):
+    """How the rows of a matmul are cut into calls, so that each call has a size that passed the probe."""
+
+    most: int
+    padded: bool = False
 
 
 class GpuKernels(Kernels):
@@ -26,7 +34,7 @@ class GpuKernels(Kernels):
         self._exact = exact
         self.attention_name = attention.name
         # By a weight's shape and dtype.
-        self._needs_fixed_rows: dict[tuple[int, int, torch.dtype], bool] = {}
+        self._limits: dict[tuple[int, int, torch.dtype], RowLimit] = {}
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
@@ -59,15 +67,29 @@ class GpuKernels(Kernels):
         return self._attention.differentiable(options["queries"], options["keys"])
 
     def prepare_matmul(self, outputs: int, inputs: int, dtype: torch.dtype) -> None:
-        if (outputs, inputs, dtype) in self._needs_fixed_rows:
-            return
-        varies = False
-        if self._exact:
-            with self.settings():
-                varies = not probe.matmul_is_invariant(self.library_matmul, outputs, inputs, self._device, dtype)
-        if varies:
-            log("info", f"cuBLAS varies with the batch: using calls of {FIXED_ROWS} rows", weight=f"{outputs}×{inputs}")
-        self._needs_fixed_rows[outputs, inputs, dtype] = varies
+        if self._exact and (outputs, inputs, dtype) not in self._limits:
+            self._limits[outputs, inputs, dtype] = self._probe_matmul(outputs, inputs, dtype)
+
+    def _probe_matmul(self, outputs: int, inputs: int, dtype: torch.dtype) -> RowLimit:
+        """Free memory decides only how many rows a call may have, and never their bits."""
+        row_bytes = 2 * (inputs + outputs) * dtype.itemsize
+        counts = probe.row_counts(Placement(self._device, dtype).free_bytes() // 2 // row_bytes)
+        with probe.isolated(self, self._device):
+            passed = probe.invariant_rows(self.library_matmul, outputs, inputs, counts, self._device, dtype)
+        if passed == counts[-1]:
+            return RowLimit(passed)
+        problem = f"cuBLAS varies with the batch for weights of {outputs}×{inputs}"
+        if passed >= probe.ALWAYS_PROBED_ROWS:
+            self.note_fallback(f"{problem}: using calls of at most {passed} rows")
+            return RowLimit(passed)
+        self.note_fallback(f"{problem}: using calls of {FIXED_ROWS} rows")
+        limit = RowLimit(FIXED_ROWS, padded=True)
+        with probe.isolated(self, self._device):
+            passed = probe.invariant_rows(partial(self._cut, limit), outputs, inputs, [FIXED_ROWS], self._device, dtype)
+        if not passed:  # a row's bits depend on its place in the call
+            self.note_fallback(f"{problem}, even then: using a call for each sample")
+            self.batch_invariant = False
+        return limit
 
     def prepare_attention(self, heads: int, head_dim: int, most_tokens: int, dtype: torch.dtype) -> None:
         for length in self._attention.planned_lengths(most_tokens):
@@ -80,12 +102,19 @@ class GpuKernels(Kernels):
     ) -> Tensor:
         outputs, inputs = weight.shape
         self.prepare_matmul(outputs, inputs, x.dtype)
-        if not self._needs_fixed_rows[outputs, inputs, x.dtype]:
+        limit = self._limits.get((outputs, inputs, x.dtype))
+        if limit is None or (len(x) <= limit.most and not limit.padded):
             return self.library_matmul(x.contiguous(), weight, bias, scale, into)
-        y = x.new_empty(len(x), outputs) if into is None else into
-        for rows, out in zip(x.split(FIXED_ROWS), y.split(FIXED_ROWS), strict=True):
-            start = None if into is None else _padded(out)
-            out.copy_(self.library_matmul(_padded(rows), weight, bias, scale, start)[: len(out)])
+        return self._cut(limit, x, weight, bias, scale, into)
+
+    def _cut(
+        self, limit: RowLimit, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float, into: Tensor | None
+    ) -> Tensor:
+        y = x.new_empty(len(x), len(weight)) if into is None else into
+        for rows, out in zip(x.split(limit.most), y.split(limit.most), strict=True):
+            count = limit.most if limit.padded else len(rows)
+            start = None if into is None else _padded(out, count)
+            out.copy_(self.library_matmul(_padded(rows, count), weight, bias, scale, start)[: len(out)])
         return y
 
     def library_matmul(
@@ -105,7 +134,7 @@ class GpuKernels(Kernels):
         return self._attention(query, key, value, queries, keys)
 
 
-def _padded(rows: Tensor) -> Tensor:
-    if len(rows) == FIXED_ROWS:
+def _padded(rows: Tensor, count: int) -> Tensor:
+    if len(rows) == count:
         return rows.contiguous()
-    return torch.cat([rows, rows.new_zeros(FIXED_ROWS - len(rows), rows.shape[1])])
+    return torch.cat([rows, rows.new_zeros(count - len(rows), rows.shape[1])])

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flowtick.device.placement import upload
+from flowtick.service.logs import log
 
 _ALIGNMENT = 64
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -49,9 +50,15 @@ class Kernels:
     batch_invariant = False
     # Makes these kernels again. A model that holds them may be copied or pickled, and a C library cannot be.
     remake: Callable[[], "Kernels"] | None = None
+    # Each slower way that these kernels had to take, and why.
+    fallbacks: tuple[str, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.remake or type(self), ()
+
+    def note_fallback(self, fallback: str, **details: Any) -> None:
+        log("warning", fallback, **details)
+        self.fallbacks += (fallback,)
 
     def settings(self) -> contextlib.AbstractContextManager[object]:
         """The process-wide settings that a forward pass needs."""

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from flowtick.nn.kernels import probe, triton_gradients, triton_source
 from flowtick.nn.kernels.gpu import GpuKernels
@@ -17,6 +16,10 @@ _PROGRAM_NUMBERS = 1024
 _ACTIVATIONS = ("gelu_tanh", "silu")
 # How many of a kernel's first inputs are activations. The others are weights and tables.
 _ACTIVATION_INPUTS = {"norm": 1, "add_gated": 2, "activate": 2, "rotate": 1}
+# The places of a kernel's inputs that have a row for each token.
+_TOKEN_INPUTS = {"norm": (0, 3), "add_gated": (0, 1, 3), "activate": (0, 1), "rotate": (0, 2)}
+# A check in fp32 takes up to ten times its activation's memory, so it takes no more tokens than this at a time.
+_CHECKED_TOKENS = 256
 _REMEDY = "start the stack with --eager"
 _PLAIN = Kernels()
 
@@ -26,6 +29,8 @@ class TritonKernels(GpuKernels):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        # -1 makes the guard do nothing, for Triton's interpreter on a CPU.
+        self._gpu = self._device.index if self._device.type == "cuda" else -1
         self._checked: set[tuple[object, ...]] = set()
 
     def norm(
@@ -77,7 +82,9 @@ class TritonKernels(GpuKernels):
         return [found[index] if is_wanted else None for index, is_wanted in enumerate(wanted)]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: int) -> None:
-        if all(grid):
+        if not all(grid):
+            return
+        with torch.cuda.device(self._gpu):  # Triton launches on the current GPU, wherever its tensors are
             # Left to fuse multiplies with adds, the compiler may do so for some of a tile's tokens and not for others.
             kernel[grid](*arguments, **constants, enable_fp_fusion=False)
 
@@ -86,8 +93,10 @@ class TritonKernels(GpuKernels):
         build = _build(name, inputs, options)
         if build in self._checked or not len(inputs[0]):
             return
-        expected = getattr(_PLAIN, name)(*map(probe.widened, inputs), **options)
-        probe.require_close(name, out if slots is None else out[slots], expected, _REMEDY)
+        for tokens in (slice(_CHECKED_TOKENS), slice(-_CHECKED_TOKENS, None)):
+            with probe.isolated(_PLAIN, self._device):
+                expected = getattr(_PLAIN, name)(*map(probe.widened, _of_tokens(name, inputs, tokens)), **options)
+                probe.require_close(name, out[tokens] if slots is None else out[slots[tokens]], expected, _REMEDY)
         self._checked.add(build)
 
     def check_backward(self, name: str, like: Tensor, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
@@ -95,7 +104,11 @@ class TritonKernels(GpuKernels):
         build = _build(f"{name}'s gradient", inputs, options)
         if build in self._checked or not len(inputs[0]):
             return
-        gradient = probe.Inputs(like.device, like.dtype)(*like.shape)
+        inputs = _of_tokens(name, inputs, slice(_CHECKED_TOKENS))
+        tokens = len(inputs[0])
+        if options.get("slots") is not None:
+            options = {**options, "slots": torch.arange(tokens - 1, -1, -1, device=like.device)}
+        gradient = probe.Inputs(like.device, like.dtype)(tokens, *like.shape[1:])
         found = self._backward(name, gradient, inputs, options)
         wanted = [index < len(found) and found[index] is not None for index in range(len(inputs))]
         expected = _PLAIN.backward(name, gradient.float(), list(map(probe.widened, inputs)), wanted, options)
@@ -137,11 +150,11 @@ class TritonKernels(GpuKernels):
         tokens, width = x.shape
         out = torch.empty_like(x)
         table_stride = 0 if scale is None or rows is None else scale.stride(0)
-        block = next_power_of_2(width)
+        block = _power_of_two(width)
         block_tokens = max(2 * _PROGRAM_NUMBERS // block, 1)
         self.launch(
             kernel,
-            (cdiv(tokens, block_tokens),),
+            (_blocks(tokens, block_tokens),),
             *(x, scale, third, rows, out, tokens, table_stride, float(offset), float(epsilon)),
             CENTRED=centred,
             WIDTH=width,
@@ -157,7 +170,7 @@ class TritonKernels(GpuKernels):
         out = torch.empty_like(update)
         self.launch(
             triton_source.add_gated,
-            (tokens, cdiv(width, _PROGRAM_NUMBERS)),
+            (tokens, _blocks(width, _PROGRAM_NUMBERS)),
             *(x, update, gate, rows, out, gate.stride(0)),
             WIDTH=width,
             BLOCK=_PROGRAM_NUMBERS,
@@ -169,7 +182,7 @@ class TritonKernels(GpuKernels):
         tokens, width = x.shape
         self.launch(
             kernel,
-            (tokens, cdiv(width, _PROGRAM_NUMBERS)),
+            (tokens, _blocks(width, _PROGRAM_NUMBERS)),
             *(x, multiplier, *others, x.stride(0), 0 if multiplier is None else multiplier.stride(0)),
             GELU=kind == "gelu_tanh",
             WIDTH=width,
@@ -183,8 +196,8 @@ class TritonKernels(GpuKernels):
         tokens, heads, head_dim = x.shape
         if slots is None:  # by the same build, so that the bits are the same
             slots = torch.arange(tokens, device=x.device)
-        block_heads = next_power_of_2(heads)
-        block_dim = next_power_of_2(head_dim)
+        block_heads = _power_of_two(heads)
+        block_dim = _power_of_two(head_dim)
         self.launch(
             kernel,
             (tokens,),
@@ -200,6 +213,23 @@ class TritonKernels(GpuKernels):
 def _build(name: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> tuple[object, ...]:
     dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
     return name, inputs[0].shape[1:], *dtypes, *(value for key, value in options.items() if key != "slots")
+
+
+def _of_tokens(name: str, inputs: Sequence[Any], tokens: slice) -> list[Any]:
+    sliced = list(inputs)
+    for place in _TOKEN_INPUTS[name]:
+        if inputs[place] is not None:
+            sliced[place] = inputs[place][tokens]
+    return sliced
+
+
+def _blocks(count: int, block: int) -> int:
+    """Triton's own `cdiv` and `next_power_of_2` take microseconds, at every launch."""
+    return -(-count // block)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _warps(numbers: int) -> int:
