@@ -1,32 +1,54 @@
 """Stacks take seconds to start, so tests share them. A test that changes one's weights puts them back."""
 
+import contextlib
 import datetime
 import gc
 import os
+import tempfile
 
 import pytest
 import torch
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from hypothesis import settings
 
 import flowtick
 from flowtick.checkpoint import DEMO
 from tests.support import services
 from tools import prompts
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+# The GPU tests run on machines that have pytest and no other tool for tests.
+with contextlib.suppress(ImportError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 os.environ.pop("FLOWTICK_TOKEN", None)
 # Several stacks share the cores, and a thread that spins keeps another's from its work.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 torch.set_num_threads(1)
+LONGEST_FILES = {
+    f"test_{name}.py"
+    for name in ("contract", "benchmarks", "distributed_training", "gpu_path", "example", "layouts", "faults", "docs")
+}
+
+
+def pytest_configure(config):
+    """One folder of tiny checkpoints for the run. Its workers, and the processes that tests start, inherit it."""
+    if "FLOWTICK_TEST_CHECKPOINTS" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="flowtick-checkpoints-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["FLOWTICK_TEST_CHECKPOINTS"] = folder.name
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` reads only the files that have such tests, since the others import packages that it does not need."""
+    if config.getoption("markexpr") != "gpu":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return not any(file.suffix == ".py" and "pytest.mark.gpu" in file.read_text() for file in files) or None
 
 
 def pytest_collection_modifyitems(items):
-    """The slowest folder first, so that parallel workers end together."""
-    items.sort(key=lambda item: item.path.parent.name != "stack")
+    """The longest files first, so that parallel workers end together."""
+    items.sort(key=lambda item: (item.path.name not in LONGEST_FILES, item.path.parent.name != "stack"))
 
 
 def pytest_collection():
@@ -94,6 +116,10 @@ def running():
 @pytest.fixture(scope="session")
 def certificate(tmp_path_factory):
     """For localhost, with key.pem beside it."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
     folder, key = tmp_path_factory.mktemp("tls"), ec.generate_private_key(ec.SECP256R1())
     name, now = x509.Name.from_rfc4514_string("CN=localhost"), datetime.datetime.now(datetime.UTC)
     day = datetime.timedelta(days=1)

@@ -29,9 +29,10 @@ def push(client: Client | None, model: Any, name: str = "policy") -> int:
     weights = peft_model.adapter_tensors(model) if adapted else _parameters(models)
     dtype = getattr(torch, _from_first_rank(lambda: _checked(client).capabilities().dtype))
     tensors = [tensor for tensor in weights.values() if isinstance(tensor, Tensor)]
+    device = models[0].device  # which walks the whole model
     if _rank() != 0:
         for tensor in tensors:
-            _gathered(tensor, dtype, models[0].device)
+            _gathered(tensor, dtype, device)
         return _from_first_rank(lambda: 0)
 
     arrivals: queue.Queue[Tensor | None] = queue.Queue(1)
@@ -45,7 +46,7 @@ def push(client: Client | None, model: Any, name: str = "policy") -> int:
         try:
             # Even if the upload fails, every tensor is gathered, since the other ranks take part in each.
             for tensor in tensors:
-                _hand_over(_gathered(tensor, dtype, models[0].device), arrivals, sending)
+                _hand_over(_gathered(tensor, dtype, device), arrivals, sending)
         finally:
             _hand_over(None, arrivals, sending)
     return _from_first_rank(sending.result)

@@ -18,6 +18,7 @@ from flowtick.compat.verl_omni.server import ADAPTER, RolloutServer
 from flowtick.models.qwen_image.edit import TEMPLATE
 from flowtick.models.qwen_image.vision import IMAGE_SLOT
 from tests.compat.test_verl_server import THEIRS
+from tests.support import forks
 from tests.support.checks import assert_same_bits, counter, refused
 from tests.support.families import FAMILIES, Served, load_stock, random_image
 from tools import random_families, reference, stock_rollout
@@ -72,7 +73,7 @@ def test_sd3_reads_each_encoders_own_ids_and_returns_the_pooled_embeddings(famil
 def edit(tmp_path_factory):
     """A client, and the stock pipeline."""
     folder = FAMILIES["qwen_image_edit 2511"].write(tmp_path_factory.mktemp("edit") / "model")
-    with flowtick.serve(folder, device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(folder, device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
         yield client, load_stock(folder)
 
 
@@ -204,5 +205,5 @@ def test_a_sync_reaches_the_one_of_wans_two_transformers_that_is_trained(tmp_pat
             return await client.rollout("a red circle", adapter=ADAPTER, **FAMILIES["wan 2.2 a14b"].small, **steps)
 
     steps = {"num_inference_steps": 8, "seed": 0, "sde_steps": [0, 6]}
-    with flowtick.serve(folder, threads=torch.get_num_threads()) as stack:
+    with forks.serve(folder, threads=torch.get_num_threads()) as stack:
         assert training.drift(models, asyncio.run(sync_and_roll_out(stack.address))) == 0

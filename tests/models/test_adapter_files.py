@@ -21,7 +21,8 @@ from tests.support.adapters import dense, merge, received, save
 from tests.support.adapters import read as read_upload
 from tests.support.checks import grey_levels_apart, refused
 from tests.support.local import Local
-from tests.support.weight_files import edit, edit_json, faults, read, spoil, to_scaled_fp8
+from tests.support.strategies import faults
+from tests.support.weight_files import edit, edit_json, read, spoil, to_scaled_fp8
 
 SMALL = {"prompt": "a red circle", "height": 32, "width": 32, "num_inference_steps": 2}
 

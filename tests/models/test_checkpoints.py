@@ -20,7 +20,8 @@ from flowtick.models.sensenova import source
 from tests.support.checkpoint_copies import CPU, FLUX, READERS, Copy, write_originals
 from tests.support.checks import refused
 from tests.support.driver import Driver
-from tests.support.weight_files import edit, edit_json, faults, read, spoil, to_scaled_fp8
+from tests.support.strategies import faults
+from tests.support.weight_files import edit, edit_json, read, spoil, to_scaled_fp8
 
 
 @pytest.fixture(scope="module")

@@ -170,10 +170,15 @@ def test_an_update_of_the_base_weights_equals_stock_on_them_and_can_be_undone(se
 
 def test_a_request_can_be_released_before_it_decodes_and_holds_up_no_other(served):
     keywords = served.plain | {"num_inference_steps": 2, "seed": 0}
-    cancelled = served.local.start("generate", **keywords)
-    served.local.tick([cancelled])
-    served.local.denoiser.release(cancelled.state)
-    assert served.local.generate(**keywords).pixels.std() > 1
+    local = served.local
+    expected = local.generate(**keywords)
+    cancelled, neighbour = local.start("generate", **keywords | {"seed": 1}), local.start("generate", **keywords)
+    local.tick([cancelled, neighbour])
+    assert (cancelled.state.step, neighbour.state.step) == (1, 1)
+    local.ticker.forget(cancelled.state)
+    assert cancelled.state not in local.ticker.states.values()
+    assert_same_bits(local.finish([neighbour])[0], expected)
+    assert_same_bits(local.generate(**keywords), expected)
 
 
 def test_the_last_preview_is_the_image(served):

@@ -24,6 +24,7 @@ DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 GUIDED = {"prompt": "a red circle", "negative_prompt": "", "num_inference_steps": 6, "sde_steps": [1, 2], "seed": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
 def test_the_gpu_branches_pass_on_the_fake_gpu():
     program("c++")

@@ -24,6 +24,7 @@ from tests.support.interpreted import SIZES, call_each  # noqa: E402
 CHECKED = {name + way for name in ("norm", "add_gated", "activate", "rotate") for way in ("", "'s gradient")}
 
 
+@pytest.mark.slow
 def test_under_the_interpreter_each_kernel_matches_the_plain_one_at_published_and_odd_widths():
     ran = subprocess.run(
         [sys.executable, "-m", "tests.support.interpreted"],
@@ -77,6 +78,7 @@ def test_no_count_of_tokens_or_timesteps_needs_another_build():
     assert len(kernels.builds) == 19
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_each_kernel_compiles_with_vector_loads_and_no_spills(capability, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

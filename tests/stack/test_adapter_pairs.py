@@ -9,6 +9,7 @@ import torch
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
 
 import flowtick
+from tests.support import forks
 from tests.support.adapters import Lora, deltas, save, written
 from tests.support.checks import assert_same_bits, refused
 from tests.support.families import FAMILIES, Served
@@ -60,7 +61,7 @@ def client(wan, folder, added, tmp_path_factory):
     state_dir = tmp_path_factory.mktemp("state")
     store_adapter(state_dir, "stored", folder / FILES["transformer"])  # an earlier gateway stored no transformer
     options = {"device": "cpu", "threads": 1, "state_dir": str(state_dir), "adapter": {"both": str(folder)}}
-    with flowtick.serve(wan.folder, **options) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(wan.folder, **options) as stack, flowtick.Client(stack.address) as client:
         yield client
 
 

@@ -3,17 +3,19 @@
 import pytest
 
 import flowtick
-from tests.support import ranks
+from tests.support import forks, ranks
 from tests.support.families import FAMILIES
 from tests.support.trainer import LAYOUTS, UPDATES
 from tools import random_model
 
+OTHERS = [name for name, family in FAMILIES.items() if not family.variant and name != "qwen_image"]
 
-@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if not family.variant])
+
+@pytest.mark.parametrize("name", ["qwen_image", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
 def test_two_ranks_recompute_every_log_prob_to_the_bit_after_each_update(name, tmp_path):
     family = FAMILIES[name]
     folder = family.write(tmp_path / "model")
-    with flowtick.serve(folder, pipeline=family.pipeline, dtype="bfloat16", device="cpu") as stack:
+    with forks.serve(folder, pipeline=family.pipeline, dtype="bfloat16", device="cpu") as stack:
         first, second = ranks.run("tests.support.trainer", stack.address, folder, name)
     for report in (first, second):
         if not family.pipeline:  # a user's own model computes on torch's kernels, which depend on the threads
@@ -29,7 +31,7 @@ def test_two_ranks_recompute_every_log_prob_to_the_bit_after_each_update(name, t
 @pytest.mark.timeout(1200)
 def test_at_the_published_width_two_ranks_under_fsdp2_recompute_the_tuned_paths_log_probs_to_the_bit(tmp_path):
     folder = random_model.write(tmp_path / "model", layers=2, heads=24, head_dim=128)
-    with flowtick.serve(folder, dtype="bfloat16", device="cpu") as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(folder, dtype="bfloat16", device="cpu") as stack, flowtick.Client(stack.address) as client:
         assert client.capabilities().numerics.kernels == "native"
         for report in ranks.run("tests.support.trainer", stack.address, folder, "qwen_image", "FSDP2, LoRA"):
             found = report["FSDP2, LoRA"]

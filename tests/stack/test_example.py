@@ -17,10 +17,8 @@ def run(*command):
     return subprocess.run([sys.executable, *command], cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(
-    "algorithm",
-    [pytest.param(name, marks=() if name == "flowgrpo" else pytest.mark.slow) for name in example.ALGORITHMS],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", example.ALGORITHMS)
 def test_each_algorithm_raises_its_held_out_reward_and_keeps_most_images_right(client, tmp_path, algorithm):
     before, *_, after = example.train(client, 30, tmp_path, algorithm=algorithm)
     assert after.held_out_reward > before.held_out_reward + 0.1

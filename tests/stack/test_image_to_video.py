@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import flowtick
 from flowtick import training
-from tests.support import services
+from tests.support import forks, services
 from tests.support.checks import counter
 from tests.support.families import FAMILIES, Served, random_image
 
@@ -38,7 +38,7 @@ def wan(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stack(wan):
-    with flowtick.serve(wan.folder, device="cpu", threads=1, http_port=0) as stack:
+    with forks.serve(wan.folder, device="cpu", threads=1, http_port=0) as stack:
         yield stack
 
 
@@ -65,6 +65,7 @@ def blurred(frame):
     return np.reshape(frame, (8, 4, 16, 4, -1))[..., :3].mean((1, 3))
 
 
+@pytest.mark.slow
 def test_a_clip_made_from_an_uploaded_image_plays_in_the_playground(stack, client, page, photo):
     page.goto(f"http://{stack.http_address}/")
     page.locator("#image-input").set_input_files(photo)
@@ -82,6 +83,7 @@ def test_a_clip_made_from_an_uploaded_image_plays_in_the_playground(stack, clien
     assert np.abs(shown - blurred(same)).mean() < np.abs(shown - blurred(other)).mean() / 2
 
 
+@pytest.mark.slow
 def test_a_batch_job_records_each_rows_image_and_its_rollouts_train_and_play(client, wan, page, photo, tmp_path):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "it moves", "image": photo.name}))
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in CLIP.items()]

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 import flowtick
 from flowtick.options import MIB
 from tests.support import faulty_sensenova as faulty
+from tests.support import forks
 from tests.support.checks import assert_same_bits, eventually, grey_levels_apart, refused, stages, wait_until_idle
 from tests.support.sensenova_cases import CASES, MODEL, NINE
 from tests.support.services import COMMAND
@@ -32,7 +33,7 @@ LAYER = "language_model.model.layers.0.self_attn.k_proj"
 
 
 def serve(**flags):
-    return flowtick.serve(MODEL, pipeline="tests.support.faulty_sensenova:Pipeline", device="cpu", threads=1, **flags)
+    return forks.serve(MODEL, pipeline="tests.support.faulty_sensenova:Pipeline", device="cpu", threads=1, **flags)
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ import flowtick
 from flowtick.client.request import build
 from flowtick.models.qwen_image import layered as qwen_image_layered
 from flowtick.pipeline import Job
+from tests.support import forks
 from tests.support.checks import grey_levels_apart, refused
 from tests.support.families import FAMILIES, load_stock, random_image
 from tests.support.local import Local
@@ -30,10 +31,11 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(folder):
-    with flowtick.serve(folder, device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(folder, device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
         yield client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"prompt": " ", "use_en_prompt": True}], ids=["Chinese", "English"])
 def test_without_a_prompt_it_captions_as_stock_does(client, folder, changes):
     stock = load_stock(folder)

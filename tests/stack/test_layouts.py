@@ -12,7 +12,7 @@ import torch
 import flowtick
 from flowtick import training
 from flowtick.launcher import ray
-from tests.support import layouts, ranks, services
+from tests.support import forks, layouts, ranks, services
 from tests.support.checks import LORA, assert_same_bits, denoising, eventually, refused, stages
 from tests.support.families import FAMILIES, Served
 from tests.support.local import Local
@@ -23,6 +23,7 @@ BF16 = torch.bfloat16
 REQUEST = {"prompt": "a red circle", "negative_prompt": "", "seed": 0, "num_inference_steps": 30, "adapter": "a"}
 
 
+@pytest.mark.slow
 def test_each_layout_gives_every_family_one_devices_bits_and_sharding_halves_the_weights(tmp_path):
     first, second = ranks.run("tests.support.layouts", tmp_path)
     for name in layouts.NAMES:
@@ -34,10 +35,8 @@ def test_each_layout_gives_every_family_one_devices_bits_and_sharding_halves_the
 
 
 # Four ranks are slow to start, so these stand for the rest: two experts, input images, and no architecture of ours.
-@pytest.mark.parametrize(
-    "name",
-    ["wan 2.2 a14b", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen_image_layered", "a user's own"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["wan 2.2 a14b", "qwen_image_layered", "a user's own"])
 def test_through_a_gateway_all_layouts_at_once_give_those_bits_and_a_drift_of_zero(name, tmp_path):
     served = Served(FAMILIES[name], tmp_path / "model")
     policy = served.policy(BF16)
@@ -49,7 +48,7 @@ def test_through_a_gateway_all_layouts_at_once_give_those_bits_and_a_drift_of_ze
         "device": "cpu",
         "threads": torch.get_num_threads(),
     }
-    with flowtick.serve(served.folder, **flags, **layout) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(served.folder, **flags, **layout) as stack, flowtick.Client(stack.address) as client:
         training.push(client, policy)
         results = dict(client.rollout_many(asked))
     local = served.serve(BF16)
@@ -78,7 +77,7 @@ def test_offloading_gives_the_same_bits(name, tmp_path):
 def split():
     flags = {"device": "cpu", "threads": 1, "pipeline": "tests.support.faulty:Faulty"}
     flags |= {"sequence_parallel": 2, "shard_weights": True}
-    with flowtick.serve(**flags) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(**flags) as stack, flowtick.Client(stack.address) as client:
         client.load_adapter("a", LORA)
         yield client
 
@@ -101,14 +100,8 @@ def test_adapters_updates_sleep_and_cancelling_work_as_on_one_device(split):
     assert_same_bits(split.rollout(**REQUEST), local.rollout(**REQUEST))
 
 
-@pytest.mark.parametrize(
-    ("victim", "number"),
-    [
-        (1, signal.SIGKILL),
-        pytest.param(1, signal.SIGSTOP, marks=pytest.mark.slow),
-        pytest.param(0, signal.SIGKILL, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "number"), [(1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGKILL)])
 def test_a_rank_that_dies_or_hangs_in_mid_step_restarts_the_replica_and_the_caller_gets_one_run(split, victim, number):
     request = REQUEST | {"height": 256, "width": 256, "num_outputs_per_prompt": 2, "sde_window_size": 2}
     expected = split.rollout(**request)
@@ -159,7 +152,7 @@ def test_a_rank_that_is_short_of_memory_makes_the_ticks_smaller_and_ends_nothing
     request = {"prompt": "a red circle", "negative_prompt": "", "seed": 0, "num_inference_steps": 3}
     request["num_outputs_per_prompt"] = 8
     flags = {"device": "cpu", "threads": 1, "pipeline": "tests.support.cramped:Cramped"}
-    with flowtick.serve(**flags, **layout) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(**flags, **layout) as stack, flowtick.Client(stack.address) as client:
         (before,) = stages(client, "denoiser")
         result = client.rollout(**request)
         (after,) = stages(client, "denoiser")

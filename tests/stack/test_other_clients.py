@@ -5,12 +5,14 @@ import json
 import subprocess
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from flowtick.media import png
 from tests.support.services import ROOT, program
 
 
+@pytest.mark.slow
 def test_grpcurl_fetches_a_png_through_reflection(stack, client, tmp_path):
     def grpcurl(*arguments):
         return subprocess.run(
@@ -27,6 +29,7 @@ def test_grpcurl_fetches_a_png_through_reflection(stack, client, tmp_path):
     assert "InvalidArgument" in refusal and '"field": "width"' in refusal
 
 
+@pytest.mark.slow
 def test_node_makes_a_rollout_from_the_protos(stack, client, tmp_path):
     command = [program("node"), ROOT / "tests/node/client.js", ROOT / "protos", stack.address, tmp_path / "out.png"]
     printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout

@@ -11,6 +11,7 @@ import torch
 
 import flowtick
 from flowtick import training
+from tests.support import forks
 from tests.support.checks import assert_same_bits, grey_levels_apart, refused
 from tests.support.families import load_stock
 from tests.support.services import ROOT
@@ -21,7 +22,7 @@ SMALL = {"height": 16, "width": 24, "num_inference_steps": 3}
 
 @pytest.fixture(scope="module")
 def flux():
-    with flowtick.serve(RELEASED / "model", device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(RELEASED / "model", device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
         yield client
 
 
@@ -62,7 +63,7 @@ def test_a_family_streams_its_steps_and_previews_sleeps_and_wakes(flux):
 
 
 def test_the_example_pipeline_is_served_by_its_name_and_refuses_all_but_text_and_generate():
-    serving = flowtick.serve(pipeline="examples.custom_pipeline:ColourPipeline", device="cpu", threads=1)
+    serving = forks.serve(pipeline="examples.custom_pipeline:ColourPipeline", device="cpu", threads=1)
     with serving as stack, flowtick.Client(stack.address) as client:
         assert np.array_equal(client.generate("teal", width=5, height=3).pixels, np.full((1, 3, 5, 3), (0, 128, 128)))
         with pytest.raises(flowtick.Error, match="not a colour"):

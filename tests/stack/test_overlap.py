@@ -14,6 +14,7 @@ import pytest
 import flowtick
 from flowtick import training
 from flowtick.client import backlog
+from tests.support import forks
 from tests.support.checks import (
     LORA,
     assert_same_bits,
@@ -207,7 +208,7 @@ def test_a_base_update_is_taken_once_no_request_is_suspended_and_one_after_wake_
 
 def test_a_denoiser_that_dies_while_suspended_loses_no_request():
     flags = {"device": "cpu", "threads": 1, "pipeline": "tests.support.faulty:Faulty"}
-    with flowtick.serve(**flags) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(**flags) as stack, flowtick.Client(stack.address) as client:
         expected = client.rollout(**SLOW)
         stream = denoising(client.stream(**SLOW))
         client.sleep(suspend=True)

@@ -9,6 +9,7 @@ import torch
 
 import flowtick
 from flowtick import sde
+from tests.support import forks
 from tests.support.checks import assert_same_bits, grey_levels_apart
 from tools import authors, random_model, reference
 
@@ -38,7 +39,7 @@ def served(request, tmp_path_factory):
         return
     shape, flags = SHAPES[request.param]
     folder = random_model.write(tmp_path_factory.mktemp("model") / request.param, **shape)
-    with flowtick.serve(folder, device="cpu", threads=2, **flags) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(folder, device="cpu", threads=2, **flags) as stack, flowtick.Client(stack.address) as client:
         yield client, reference.load(folder)
 
 

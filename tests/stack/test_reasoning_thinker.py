@@ -18,7 +18,7 @@ def client(bare_stages, tmp_path_factory):
     folder = tiny_models.write_language_model(tmp_path_factory.mktemp("thinker") / "model", "llama")
     marks = [transformers.AddedToken(mark, special=True) for mark in ("<think>", "</think>")]
     tiny_models.tokenizer(chat_template=ALWAYS_THINKS, extra_special_tokens=marks).save_pretrained(folder)
-    with services.Services() as running:
+    with services.Services(forked=True) as running:
         flags = f"--model={folder}", "--pipeline=tests.support.reasoning:Parrot", "--device=cpu", "--threads=1"
         thinker = running.start("denoise_svc", *flags)
         defaults = "--default=think=true", "--default=max_tokens=60"

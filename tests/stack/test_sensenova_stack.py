@@ -8,6 +8,7 @@ import pytest
 
 import flowtick
 from tests.support import faulty_sensenova as faulty
+from tests.support import forks
 from tests.support.checks import refused, wait_until_idle
 from tests.support.sensenova_cases import CASES, MODEL, NINE
 
@@ -22,7 +23,7 @@ STAYING = {
 
 @pytest.fixture(scope="module")
 def client():
-    serving = flowtick.serve(model=MODEL, pipeline="tests.support.faulty_sensenova:Pipeline", device="cpu", threads=1)
+    serving = forks.serve(model=MODEL, pipeline="tests.support.faulty_sensenova:Pipeline", device="cpu", threads=1)
     with serving as stack, flowtick.Client(stack.address) as client:
         yield client
 

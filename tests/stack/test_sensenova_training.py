@@ -7,6 +7,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 
 import flowtick
 from flowtick import sde, training
+from tests.support import forks
 from tests.support.checks import assert_same_bits, refused
 from tests.support.sensenova_cases import CASES, MODEL
 from tools.sensenova_loop import SenseNova
@@ -28,7 +29,7 @@ ROLLOUTS = {
 
 @pytest.fixture(scope="module")
 def client():
-    with flowtick.serve(model=MODEL, device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(model=MODEL, device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
         yield client
 
 

@@ -10,6 +10,7 @@ from flowtick.options import Limits
 from flowtick.protocol.parameters import keywords
 from gateway.admission import admit, with_server_defaults
 from tests.stack.test_batch_job import plan, run
+from tests.support import forks
 from tests.support.checks import LORA, assert_same_bits, refused
 from tests.support.families import random_image
 
@@ -19,7 +20,7 @@ LIGHTNING = {"adapter": "fast", "lora_scale": 0.5, "num_inference_steps": 3, "fl
 @pytest.fixture(scope="module")
 def lightning():
     flags = {"device": "cpu", "threads": 1, "adapter": {"fast": LORA}, "default": LIGHTNING}
-    with flowtick.serve(**flags) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(**flags) as stack, flowtick.Client(stack.address) as client:
         yield client
 
 

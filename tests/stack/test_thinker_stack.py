@@ -9,8 +9,11 @@ import transformers
 
 import flowtick
 from flowtick import training
+from tests.support import forks
 from tests.support.checks import refused
 
+# They download a model.
+pytestmark = pytest.mark.slow
 THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
     *("What is the capital of France?", "Hi!", "Name three colours.", "Translate 'cat' into Chinese."),
@@ -20,7 +23,7 @@ QUESTIONS = [
 
 @pytest.fixture(scope="module")
 def client():
-    with flowtick.serve(thinker=THINKER, device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(thinker=THINKER, device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
         yield client
 
 

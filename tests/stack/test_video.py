@@ -18,6 +18,7 @@ from flowtick.client.request import build
 from flowtick.media import mp4
 from flowtick.options import Limits
 from gateway.admission import admit
+from tests.support import forks
 from tests.support.checks import assert_same_bits, counter, grey_levels_apart, refused
 from tests.support.families import FAMILIES, Served
 from tools import stock_rollout
@@ -33,7 +34,7 @@ def wan(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(wan):
-    with flowtick.serve(wan.folder, device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
+    with forks.serve(wan.folder, device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
         yield client
 
 

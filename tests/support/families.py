@@ -2,13 +2,18 @@
 
 import copy
 import json
+import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from unittest import mock
 
 import diffusers
+import filelock
 import numpy as np
 import torch
 import transformers
@@ -34,8 +39,17 @@ class Family:
     changes: dict = field(default_factory=dict)
 
 
+def _once(name, write, folder):
+    """A copy of the checkpoint, which only the first test of the run that needs it builds."""
+    built = Path(os.environ["FLOWTICK_TEST_CHECKPOINTS"], name)
+    with filelock.FileLock(f"{built}.lock"), tempfile.TemporaryDirectory(dir=built.parent) as drafts:
+        if not built.exists():
+            write(Path(drafts, "model")).rename(built)
+    return shutil.copytree(built, folder, dirs_exist_ok=True)
+
+
 def _of(make, **options):
-    return partial(made.write, make=make, **options)
+    return partial(_once, f"{make.__name__} {options}", partial(made.write, make=make, **options))
 
 
 PROMPT = "a red circle"
@@ -54,7 +68,7 @@ CLIP = SMALL | {"width": 32, "num_frames": 5}
 ANIMATED = CLIP | {"image": random_image(50, 26)}
 FAMILIES = {
     "qwen_image": Family(
-        lambda folder: random_model.write(folder, layers=2, heads=2, head_dim=10, vae_dim=4),
+        partial(_once, "qwen_image", partial(random_model.write, layers=2, heads=2, head_dim=10, vae_dim=4)),
         SMALL | {"height": 32, "width": 48},
         TRUE_CFG,
     ),
@@ -132,12 +146,15 @@ FAMILIES = {
 class Served:
     def __init__(self, family, folder):
         self.family, self.folder = family, family.write(folder)
-        self.local = self.serve()
         self.plain = {"prompt": PROMPT, **family.small, **family.unguided}
         self.guided = {"prompt": PROMPT, **family.small, **(family.guided or {})}
 
     def serve(self, dtype=torch.float32, **options):
         return Local(self.folder, dtype, self.family.pipeline, **options)
+
+    @cached_property
+    def local(self):
+        return self.serve()
 
     @cached_property
     def stock(self):

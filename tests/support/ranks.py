@@ -9,6 +9,7 @@ import tempfile
 import torch
 import torch.distributed as dist
 
+from tests.support import forks
 from tests.support.services import ROOT
 
 
@@ -17,7 +18,7 @@ def run(module, *arguments, ranks=2):
     with tempfile.TemporaryDirectory() as folder:
         shared = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": str(ranks), "MEETING": folder}
         command = [sys.executable, "-m", module, *map(str, arguments)]
-        processes = [subprocess.Popen(command, cwd=ROOT, env=shared | {"RANK": str(rank)}) for rank in range(ranks)]
+        processes = [forks.Fork(command, cwd=ROOT, env=shared | {"RANK": str(rank)}) for rank in range(ranks)]
         try:
             assert [process.wait() for process in processes] == [0] * ranks
         finally:

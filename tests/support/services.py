@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import flowtick
+from tests.support import forks
 
 ROOT = Path(__file__).parents[2]
 FAULTY = "--pipeline=tests.support.faulty:Faulty"
@@ -20,10 +21,10 @@ COMMAND = sys.executable, "-m", "flowtick"
 
 
 class Service:
-    def __init__(self, command, environment=None):
+    def __init__(self, command, environment=None, popen=subprocess.Popen):
         self.log_file = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         environment = os.environ | (environment or {})
-        self.process = subprocess.Popen(
+        self.process = popen(
             command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=self.log_file, text=True
         )
         self._address = None
@@ -48,8 +49,12 @@ class Service:
 
 
 class Services(contextlib.ExitStack):
+    def __init__(self, forked=False):
+        super().__init__()
+        self._popen = forks.popen if forked else subprocess.Popen
+
     def run(self, *command, environment=None):
-        service = Service([str(word) for word in command], environment)
+        service = Service([str(word) for word in command], environment, self._popen)
         self.callback(service.stop)
         return service
 
@@ -89,7 +94,7 @@ def free_port():
 
 
 def program(name):
-    """One that `make test` installs where it can. CI must have them all."""
+    """One that `make test-slow` installs where it can. CI must have them all."""
     found = shutil.which(name, path=os.pathsep.join([str(ROOT / ".tools/conda/bin"), os.environ["PATH"]]))
     if not found:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")

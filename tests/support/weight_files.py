@@ -5,7 +5,6 @@ import json
 import os
 
 import torch
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from flowtick import v1 as pb
@@ -14,8 +13,6 @@ from gateway.weights.store import Record, Store
 from gateway.weights.update_file import Writer
 
 FAULTS = ("missing", "doubled", "renamed", "tensor cut short", "file cut short", "shard doubled", "stray file")
-# A fault, and a number that picks its tensor or its length.
-faults = st.tuples(st.sampled_from(FAULTS), st.integers(0, 2**20))
 
 
 def read(file):
