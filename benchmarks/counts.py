@@ -15,6 +15,8 @@ _META = torch.device("meta")
 # verl-omni's rollouts, and the steps of each that it trains on.
 STEPS = 10
 WINDOW = 2
+# The host's time for each launch. Ours is measured with the launches stubbed, and stock's two are assumed.
+HOST_SECONDS = {"ours": 70e-6, "eager": 20e-6, "compiled": 15e-6}
 
 
 class Work(NamedTuple):
@@ -71,23 +73,36 @@ def milliseconds(launches: list[Launch], *kinds: str) -> float:
     return 1e3 * sum(launch.seconds for launch in launches if launch.kind in kinds or not kinds)
 
 
+def as_compiled(stock: list[Launch], ours: list[Launch]) -> list[Launch]:
+    """Stock under torch.compile: its own matmuls and attention, and what lies between them fused as well as ours is."""
+    kept = [launch for launch in stock if launch.kind != "between"]
+    return kept + [launch for launch in ours if launch.kind == "between"]
+
+
+def estimate(launches: list[Launch], side: str) -> float:
+    """In milliseconds. The host launches ahead of the GPU, so a pass takes the longer of their times."""
+    return max(milliseconds(launches), 1e3 * HOST_SECONDS[side] * len(launches))
+
+
 def table(work: Work) -> list[str]:
     lines = []
     totals = {}
     for name in ("tick", "update") if work.rank else ("tick",):
         ours, stock = (count(work, side, update=name == "update") for side in (True, False))
+        totals[name] = estimate(ours, "ours"), estimate(stock, "eager"), estimate(as_compiled(stock, ours), "compiled")
         parts = [milliseconds(ours, *kinds) for kinds in (["matmul"], ["cudnn", "flash2"], ["between"])]
-        totals[name] = milliseconds(ours), milliseconds(stock)
-        counted = f"{len(ours):,} | {sum(launch.flops for launch in ours) / 1e12:,.0f} | "
-        lines.append(_line(f"{work}: {name}", counted + " | ".join(f"{part:,.0f}" for part in parts), *totals[name]))
+        parts.append(1e3 * HOST_SECONDS["ours"] * len(ours))
+        counted = [len(ours), sum(launch.flops for launch in ours) / 1e12, *parts]
+        lines.append(_line(f"{work}: {name}", " | ".join(f"{number:,.0f}" for number in counted), *totals[name]))
     if work.rank:
         whole = [STEPS * tick + WINDOW * update for tick, update in zip(totals["tick"], totals["update"], strict=True)]
-        lines.append(_line(f"{work}: iteration", " | " * 4, *whole))
+        lines.append(_line(f"{work}: iteration", " | " * 5, *whole))
     return lines
 
 
-def _line(name: str, parts: str, ours: float, stock: float) -> str:
-    return f"| {name} | {parts} | **{ours:,.0f}** | {stock:,.0f} | {stock / ours:.2f}× |"
+def _line(name: str, parts: str, ours: float, eager: float, compiled: float) -> str:
+    baselines = " | ".join(f"{theirs:,.0f}: {theirs / ours:.2f}×" for theirs in (eager, compiled))
+    return f"| {name} | {parts} | **{ours:,.0f}** | {baselines} |"
 
 
 def _empty(*shape: int) -> Tensor:
@@ -100,11 +115,12 @@ def _without_autocast() -> contextlib.AbstractContextManager[object]:
 
 
 if __name__ == "__main__":
-    print("| Work | Launches | TFLOP | Matmuls, ms | Attention, ms | Between, ms | Ours, ms | Stock, ms | |")
-    print("|---" * 9 + "|")
+    print("| Work | Launches | TFLOP | Matmuls, ms | Attention | Between | Host | Ours | Eager stock | Compiled |")
+    print("|---" * 10 + "|")
     for one in (
         Work(published.QWEN_IMAGE, 1, 1024, 1024, rank=0),
         Work(published.QWEN_IMAGE, 16, 512, 512),
+        Work(published.QWEN_IMAGE, 1, 512, 512),
         Work(published.SD3, 16, 512, 512),
         Work(published.WAN, 1, 480, 832, frames=81, rank=0),
         Work(published.WAN, 8, 240, 416, frames=33),

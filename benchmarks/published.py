@@ -26,7 +26,9 @@ class RandomWeights(FlowModel):
         names = list(names)
         if "transformer" in names:
             names.remove("transformer")
-            self.parts["transformer"] = random_transformer(self.config, placement.device, placement.dtype)
+            # A model that only passes through the host is drawn on the GPU too: one core would take minutes.
+            source = torch.device("cuda") if placement.is_staging and torch.cuda.is_available() else placement.device
+            self.parts["transformer"] = random_transformer(self.config, placement.device, placement.dtype, source)
         super().load(names, placement)
 
     def count_parameters(self, name: str) -> int:
@@ -104,12 +106,15 @@ class Model:
         return transformer
 
 
-def random_transformer(config: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
+def random_transformer(
+    config: Mapping[str, Any], device: torch.device, dtype: torch.dtype, drawn_on: torch.device | None = None
+) -> Any:
     with init_empty_weights():
         model = getattr(diffusers, config["_class_name"]).from_config(config)
     if device.type != "meta":
-        shapes = {name: weight.shape for name, weight in model.named_parameters()}
-        weights = {name: random_model.tensor(name, shape, device, dtype) for name, shape in shapes.items()}
+        weights = {}
+        for name, weight in model.named_parameters():
+            weights[name] = random_model.tensor(name, weight.shape, drawn_on or device, dtype).to(device)
         model.load_state_dict(weights, strict=False, assign=True)
     return torch.nn.Module.to(model, device, dtype).eval().requires_grad_(False)
 

@@ -127,11 +127,11 @@ class Stock(Trainer):
         self.pipeline.to(policy.device)
         self.pipeline.set_progress_bar_config(disable=True)
 
-    def compile(self) -> None:
+    def compile(self, backend: str = "inductor") -> None:
         """Once for all blocks and prompt lengths, as diffusers advises."""
         torch._dynamo.config.recompile_limit = 64
         for block in self.policy.transformer_blocks:
-            block.compile(fullgraph=True, dynamic=True)
+            block.compile(backend=backend, fullgraph=True, dynamic=True)
 
     def roll_out(self, requests: Requests, done: Iteration) -> list[tuple[_Step, Tensor]]:
         window = []

@@ -24,10 +24,7 @@ os.environ.pop("FLOWTICK_TOKEN", None)
 # Several stacks share the cores, and a thread that spins keeps another's from its work.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 torch.set_num_threads(1)
-LONGEST_FILES = {
-    f"test_{name}.py"
-    for name in ("contract", "benchmarks", "distributed_training", "gpu_path", "example", "layouts", "faults", "docs")
-}
+LONGEST_FILES = ("contract", "gpu_benchmark", "distributed_training", "gpu_path", "example", "layouts", "faults")
 
 
 def pytest_configure(config):
@@ -48,7 +45,11 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(items):
     """The longest files first, so that parallel workers end together."""
-    items.sort(key=lambda item: (item.path.name not in LONGEST_FILES, item.path.parent.name != "stack"))
+
+    def order(item):
+        return item.path.stem.removeprefix("test_") not in LONGEST_FILES, item.path.parent.name != "stack"
+
+    items.sort(key=order)
 
 
 def pytest_collection():

@@ -1,44 +1,41 @@
-"""Tests and benchmarks on a GPU of 80 GB, on full-size random weights. What matters most comes first."""
+"""Tests and benchmarks on a GPU of 80 GB, on full-size random weights. Run it again to go on where it stopped."""
 
 import argparse
+import json
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.gpu import results, supervisor
 
-# A list's parts share a process, and so a model. Stock has its own, in which nothing of ours has changed any setting.
-PROCESSES = [
-    ["machine", "qwen"],
-    ["sd3"],
-    ["stock_qwen"],
-    ["stock_sd3"],
-    ["rollouts"],
-    ["step", "kernels", "profile", "sleep"],
-    ["tests"],
-    ["offload"],
-    ["two_gpus"],
-    ["stock_step"],
-    ["compiled_qwen"],
-    ["compiled_sd3"],
-    ["compiled_step"],
+# The main question comes first: for one model, the drift, and an iteration beside stock's, eager and compiled.
+PARTS = [
+    *("qwen", "stock_qwen", "compiled_qwen"),
+    *("probe", "tests", "rollouts"),
+    *("sd3", "stock_sd3", "compiled_sd3"),
+    *("step", "stock_step", "compiled_step"),
+    *("kernels", "profile", "small_workspace", "sleep", "offload", "two_gpus"),
 ]
 
 if __name__ == "__main__":
-    known = [part for parts in PROCESSES for part in parts]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(known)} (default: all)")
-    parser.add_argument("--out", type=Path, default=Path("out/gpu"), help="for results.jsonl and the parts' logs")
+    text = f"of {', '.join(PARTS)} (default: those that have not passed yet)"
+    parser.add_argument("parts", nargs="*", metavar="PART", help=text)
+    parser.add_argument("--out", type=Path, help="for results.jsonl and the logs (default: out/gpu, or out/gpu-small)")
     parser.add_argument("--small", action="store_true", help="a tiny model, on the CPU if there is no GPU")
-    parser.add_argument("--seconds", type=float, default=1500, help="for the whole run (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=530, help="for the whole run (default: %(default)s)")
     parser.add_argument("--part-seconds", type=float, default=300, help="for any one part (default: %(default)s)")
     flags = parser.parse_args()
-    if unknown := set(flags.parts) - set(known):
-        parser.error(f"no part is named {', '.join(unknown)}; choose from {', '.join(known)}")
-    chosen = [[part for part in parts if part in (flags.parts or known)] for parts in PROCESSES]
-    file = flags.out.resolve() / "results.jsonl"
+    if unknown := set(flags.parts) - set(PARTS):
+        parser.error(f"no part is named {', '.join(unknown)}; choose from {', '.join(PARTS)}")
+    size = "small" if flags.small else "full"
+    folder = flags.out or Path("out/gpu-small" if flags.small else "out/gpu")
+    book = results.Book(folder.resolve() / "results.jsonl", size)
+    chosen = flags.parts or results.unfinished(book.read(), PARTS)
     with tempfile.TemporaryDirectory(prefix="flowtick-") as scratch:
-        worker = [sys.executable, "-m", "benchmarks.gpu.parts", "small" if flags.small else "full", scratch, str(file)]
-        supervisor.run(worker, chosen, file, flags.seconds, flags.part_seconds)
-    results.write(file, "summary", results.summary(results.read(file)))
-    sys.exit(any("error" in result for result in results.read(file).values()))
+        worker = [sys.executable, "-m", "benchmarks.gpu.parts", size, scratch, str(book.file)]
+        failed = supervisor.run(worker, chosen, book, flags.seconds, flags.part_seconds)
+    summary = results.summary(book.read(), PARTS)
+    book.file.with_name("summary.json").write_text(json.dumps(summary, indent=1))
+    print(json.dumps({"part": "summary", **summary}))
+    sys.exit(f"these parts failed: {', '.join(failed)}; their logs are in {folder}" if failed else 0)

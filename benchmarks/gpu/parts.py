@@ -1,26 +1,28 @@
-"""The worker: `SIZE SCRATCH RESULTS PART ...`. It ends at its first failure, after which CUDA may be of no use."""
+"""The worker, which runs one part: `SIZE SCRATCH RESULTS PART`."""
 
-import platform
+import os
 import subprocess
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks.gpu import results, steps, training
+from benchmarks import measure
+from benchmarks.gpu import probes, results, steps, training
 from benchmarks.gpu.setting import SIZES, Setting
+from flowtick.nn.kernels import attention
 
 
-def machine() -> results.Result:
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    versions = {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
-    return {"gpu": gpu, **versions, "python": platform.python_version()}
+def machine() -> str:
+    if not torch.cuda.is_available():
+        return measure.machine()
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
 
 
 def tests() -> results.Result:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", "tests/unit", "tests/models"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu"]
     ran = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     print(ran.stdout, file=sys.stderr)
     ran.check_returncode()
@@ -28,19 +30,16 @@ def tests() -> results.Result:
 
 
 def parts(setting: Setting) -> dict[str, Callable[[], results.Result]]:
-    @cache
-    def loaded() -> steps.Steps:
-        return steps.Steps(setting)
-
     known: dict[str, Callable[[], results.Result]] = {
-        "machine": machine,
+        "probe": partial(probes.probe, setting),
+        "small_workspace": partial(probes.small_workspace, setting),
         "rollouts": partial(training.rollouts, setting),
         "offload": partial(training.offloaded, setting),
         "two_gpus": partial(training.two_gpus, setting),
-        "step": lambda: loaded().step(),
-        "kernels": lambda: loaded().kernels(),
-        "profile": lambda: loaded().profile(),
-        "sleep": lambda: loaded().sleep(),
+        "step": lambda: steps.Steps(setting).step(),
+        "kernels": partial(steps.kernels, setting),
+        "profile": lambda: steps.Steps(setting).profile(),
+        "sleep": lambda: steps.Steps(setting).sleep(),
         "stock_step": partial(steps.stock_step, setting, compiled=False),
         "compiled_step": partial(steps.stock_step, setting, compiled=True),
         "tests": tests,
@@ -53,9 +52,10 @@ def parts(setting: Setting) -> dict[str, Callable[[], results.Result]]:
 
 
 if __name__ == "__main__":
-    size, scratch, file, *names = sys.argv[1:]
+    size, scratch, file, name = sys.argv[1:]
     if size == "full" and not torch.cuda.is_available():
         sys.exit("the full size needs a GPU of 80 GB; --small runs on a CPU")
-    known = parts(Setting(SIZES[size], Path(scratch)))
-    for name in names:
-        results.write(Path(file), name, known[name]())
+    if name.startswith(("stock_", "compiled_")):  # which run with none of our settings
+        del os.environ[attention.ROUNDED_PLANS]
+    result = parts(Setting(SIZES[size], Path(scratch)))[name]()
+    results.Book(Path(file), size).write(name, {**result, "machine": machine()})

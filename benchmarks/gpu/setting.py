@@ -51,7 +51,13 @@ class Setting:
 
     @cached_property
     def placement(self) -> Placement:
-        return Placement.choose(ModelOptions(dtype="bfloat16"))
+        with torch.enable_grad():  # `choose` turns gradients off, as a stage wants, and a trainer does not
+            return Placement.choose(ModelOptions(dtype="bfloat16"))
+
+    @property
+    def compiler(self) -> str:
+        """On a CPU, Inductor would spend minutes on C++ that says nothing of a GPU. The tracing is the same."""
+        return "inductor" if self.placement.cuda else "aot_eager"
 
     def checkpoint(self, model: published.Model) -> Checkpoint:
         folder = self.scratch / f"{model.family.__name__}-{model.config['num_layers']}"

@@ -1,6 +1,6 @@
 """The parts that time one step of the whole Qwen-Image: by the calls that the runner makes, and in stock diffusers."""
 
-import dataclasses
+import gc
 import time
 from collections.abc import Callable
 from functools import cached_property
@@ -26,12 +26,13 @@ _TOP_KERNELS = 12
 
 class Steps:
     @torch.no_grad()
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, **flags: Any) -> None:
         self.setting = setting
         self.size = setting.size
         checkpoint = setting.checkpoint(self.size.qwen)
         began = time.perf_counter()
-        self.pipeline: Any = pipelines.load(checkpoint, self.size.qwen.pipeline, setting.placement, DenoiserOptions())
+        options = DenoiserOptions(**flags)
+        self.pipeline: Any = pipelines.load(checkpoint, self.size.qwen.pipeline, setting.placement, options)
         self.pipeline.warm_up()
         self._start_seconds = time.perf_counter() - began
 
@@ -42,27 +43,10 @@ class Steps:
         peak = round(self.setting.placement.peak_megabytes())
         return {**plain, **adapted, "start_seconds": round(self._start_seconds, 1), "peak_mib": peak}
 
-    def kernels(self) -> Result:
-        """A step of the large image and of a group, with each --attention, and with --no-exact."""
-        network = self.pipeline.network
-        default = network.transformers["transformer"]
-        backend = default.backend
-        names = []
-        if self.setting.placement.cuda:
-            names = attention.offered(backend.device, backend.dtype, backend.head_dim)
-        found: Result = {}
-        for name, flags in ({name: {"attention": name} for name in names} | {"no-exact": {"exact": False}}).items():
-            other = dataclasses.replace(backend, **flags)
-            network.transformers["transformer"] = dataclasses.replace(default, backend=other)
-            try:
-                found[name] = self.setting.milliseconds(self._stepper(self.size.step_side, 1, adapted=False))
-            except flowtick.Error as error:
-                found[name] = {"refused": str(error)}
-                continue
-            found[name] |= self.setting.milliseconds(self._stepper(self.size.side, self.size.group, True), "group_")
-            found[name]["batch_invariant"] = other.kernels.batch_invariant
-        network.transformers["transformer"] = default
-        return found
+    def large_and_group(self) -> Result:
+        large = self.setting.milliseconds(self._stepper(self.size.step_side, 1, adapted=False))
+        group = self.setting.milliseconds(self._stepper(self.size.side, self.size.group, adapted=True), "group_")
+        return {**large, **group, "fallbacks": list(self.pipeline.capabilities.numerics.fallbacks)}
 
     def profile(self) -> Result:
         """The kernels that take most of a group's step with a LoRA."""
@@ -116,11 +100,31 @@ class Steps:
         return self.pipeline.decode(state)["all_latents"].cpu()
 
 
+def kernels(setting: Setting) -> Result:
+    """A step of the large image and of a group, with each --attention, and with --no-exact."""
+    placement = setting.placement
+    choices: dict[str, dict[str, Any]] = {"no-exact": {"exact": False}}
+    if placement.cuda:
+        head_dim = setting.size.qwen.config["attention_head_dim"]
+        for name in attention.offered(placement.device, placement.dtype, head_dim):
+            choices[name] = {"attention": name}
+    found = {}
+    for name, flags in choices.items():
+        gc.collect()  # the GPU has no room for two models
+        try:
+            found[name] = Steps(setting, **flags).large_and_group()
+        except flowtick.Error as error:
+            if error.field != "attention":
+                raise
+            found[name] = {"refused": str(error)}
+    return found
+
+
 @torch.no_grad()
 def stock_step(setting: Setting, compiled: bool) -> Result:
     model = setting.policy(setting.size.qwen)
     if compiled:
-        model.compile_repeated_blocks(fullgraph=True, dynamic=True)
+        model.compile_repeated_blocks(backend=setting.compiler, fullgraph=True, dynamic=True)
     pipeline = diffusers.QwenImagePipeline.from_pretrained(
         setting.checkpoint(setting.size.qwen).path, transformer=model
     )

@@ -37,7 +37,7 @@ def iteration(setting: Setting, model: published.Model) -> Result:
 def stock_iteration(setting: Setting, model: published.Model, compiled: bool) -> Result:
     stock = trainers.Stock(setting.policy(model), setting.checkpoint(model).path)
     if compiled:
-        stock.compile()
+        stock.compile(setting.compiler)
     return _iterate(setting, model, stock)
 
 

@@ -1,59 +1,38 @@
 """The benchmarks that no GPU or quiet machine runs in CI, at a small size, so that they work when one does."""
 
-import sys
+import dataclasses
 
+import numpy as np
 import pytest
-import torch
 
-from benchmarks import counts, iteration, matmul, published
-from benchmarks.gpu import parts, results, supervisor
-from benchmarks.gpu.__main__ import PROCESSES
-from benchmarks.gpu.setting import SIZES, Setting
-from benchmarks.measure import transformer_flops
-
-WORKER = """
-import os, pathlib, sys, time
-from benchmarks.gpu import results
-for part in sys.argv[2:]:
-    {"raises": lambda: 1 / 0, "dies": lambda: os._exit(9), "hangs": lambda: time.sleep(60)}.get(part, int)()
-    results.write(pathlib.Path(sys.argv[1]), part, {"pid": os.getpid()})
-"""
-
-
-@pytest.mark.slow
-def test_every_part_of_the_gpu_benchmark_runs_at_a_small_size(tmp_path):
-    known = parts.parts(Setting(SIZES["small"], tmp_path))
-    assert sorted(known) == sorted(part for process in PROCESSES for part in process)
-    del known["tests"]
-    file = tmp_path / "results.jsonl"
-    # Inductor would take minutes. A stock part comes first, as when it is run alone.
-    with torch.compiler.set_stance("force_eager"):
-        for name in sorted(known, key=lambda name: name != "stock_step"):
-            results.write(file, name, known[name]())
-    found = results.read(file)
-    summary = results.summary(found)
-    assert summary["times_stock"].keys() == {"qwen_seconds", "sd3_seconds", "step_ms", "step_lora_ms"}
-    assert (summary["drift"]["qwen"], summary["drift"]["sd3"], summary["failed"]) == (0, 0, [])
-    assert found["profile"]["top"] and found["kernels"]["no-exact"]["ms"] > 0
+from benchmarks import counts, iteration, matmul, published, trainers
+from benchmarks.counting import Launch
+from benchmarks.measure import Race, transformer_flops
+from flowtick.nn.kernels.native import NativeKernels
+from tests.support import forks
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [published.QWEN_IMAGE, published.SD3], ids=lambda model: model.name)
-def test_the_iteration_agrees_with_stocks_at_a_small_size(model, tmp_path):
+def test_the_iteration_agrees_with_stocks_at_a_small_size_and_one_that_differs_is_refused(model, tmp_path, monkeypatch):
+    compared, check = [], trainers.check
+    monkeypatch.setattr(trainers, "check", lambda *sides: compared.append(sides) or check(*sides))
     workload = iteration.Workload(rank=4, side=32, outputs=2)
-    assert "Rollouts" in iteration.race(model.resized(2, heads=1), workload, tmp_path / "model", 1, compiled=False)
+    with forks.forking():
+        report = iteration.race(model.resized(2, heads=1), workload, tmp_path / "model", 1, compiled=False)
+    _, (ours, stock) = compared
+    assert report.startswith(f"**{stock.total / ours.total:.2f}×**") and ours.drift == 0 and ours.gradient.any()
+    for wrong in ({"drift": 1e-7}, {"gradient": ours.gradient * 1.01}, {"log_probs": np.add(ours.log_probs, 1e-4)}):
+        with pytest.raises(AssertionError):
+            check(dataclasses.replace(ours, **wrong), stock)
 
 
-def test_a_part_that_raises_dies_or_hangs_costs_only_itself(tmp_path):
-    file = tmp_path / "results.jsonl"
-    worker = [sys.executable, "-c", WORKER, str(file)]
-    supervisor.run(worker, [["a", "b", "raises", "c", "dies"], ["hangs", "d"]], file, seconds=100, part_seconds=3)
-    found = results.read(file)
-    assert results.summary(found)["failed"] == ["raises", "dies", "hangs"]
-    assert found["a"]["pid"] == found["b"]["pid"] != found["c"]["pid"] != found["d"]["pid"]
-    assert "ZeroDivisionError" in found["raises"]["log"] and found["hangs"]["error"] == "ran out of time"
-    supervisor.run(worker, [["hangs", "late"]], file, seconds=0.3, part_seconds=100)
-    assert "no time was left" in results.read(file)["late"]["error"]
+def test_an_estimate_counts_the_host_and_gives_compiled_stock_our_fusion():
+    product, attention = Launch("matmul", 7e12, 0), Launch("cudnn", 6.5e12, 0)
+    fused, tiny = Launch("between", 0, 3 * 10**9), Launch("between", 0, 1)
+    compiled = counts.as_compiled([product, attention, *[fused] * 9], [product, product, fused])
+    assert counts.estimate(compiled, "compiled") == pytest.approx(10 + 10 + 1)
+    assert counts.estimate([tiny] * 1000, "ours") == pytest.approx(1e6 * counts.HOST_SECONDS["ours"])
 
 
 def test_a_block_takes_few_launches_and_the_flops_of_its_formula():
@@ -72,5 +51,14 @@ def test_a_block_takes_few_launches_and_the_flops_of_its_formula():
     assert 3 * flops < one_more_block(rank=64, update=True)[1] < 4 * flops
 
 
-def test_the_matmuls_race_runs_at_a_small_size():
-    assert "GFLOP/s" in matmul.race(rounds=1, widths=(24,), rows=7)
+def test_the_matmuls_race_reports_what_it_timed_and_refuses_a_wrong_product(monkeypatch):
+    def with_known_times(*arguments, _run=Race.run):
+        assert len(_run(*arguments).ours) == 2
+        return Race(ours=[1e-6, 2e-6], baseline=[3e-6, 4e-6])
+
+    monkeypatch.setattr(Race, "run", with_known_times)
+    # 2 × 10 rows × 12 × 25² weights, in a microsecond.
+    assert matmul.race(rounds=2, widths=(25,), rows=10) == "25: **2.50×** (2.00–3.00), 150 GFLOP/s at best"
+    monkeypatch.setattr(NativeKernels, "matmul", lambda _, x, weight, bias: x @ weight.T)
+    with pytest.raises(AssertionError, match="not close"):
+        matmul.race(rounds=2, widths=(25,), rows=10)

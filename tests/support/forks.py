@@ -30,9 +30,13 @@ _CONTEXT.set_forkserver_preload(
 
 
 def serve(*arguments, **flags):
-    """`flowtick.serve`. The gateway, and any stage that is restarted, start as they always do."""
-    with mock.patch.object(child, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": popen})):
+    with forking():
         return flowtick.serve(*arguments, **flags)
+
+
+def forking():
+    """For the stages that `flowtick.serve` starts meanwhile. The gateway starts as it always does."""
+    return mock.patch.object(child, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": popen}))
 
 
 def popen(command, **options):
