@@ -82,9 +82,7 @@ class Weights(source.Source):
 
 class SenseNovaStore(WeightStore):
     def __init__(self, weights: Weights, others: list[nn.Module]) -> None:
-        super().__init__(
-            {"transformer": weights.tree}, others, weights.checkpoint, weights.placement, weights.ops.kernels
-        )
+        super().__init__({"transformer": weights.tree}, others, weights.checkpoint, weights.placement)
         self._weights = weights
         # `read_weights` compares with the tensors that this stage has not loaded, so they must not change either.
         with weights.checkpoint.hashing(""):
