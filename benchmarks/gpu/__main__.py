@@ -24,7 +24,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, help="for results.jsonl and the logs (default: out/gpu, or out/gpu-small)")
     parser.add_argument("--small", action="store_true", help="a tiny model, on the CPU if there is no GPU")
     parser.add_argument("--seconds", type=float, default=530, help="for the whole run (default: %(default)s)")
-    parser.add_argument("--part-seconds", type=float, default=300, help="for any one part (default: %(default)s)")
+    parser.add_argument("--part-seconds", type=float, default=400, help="for any one part (default: %(default)s)")
     flags = parser.parse_args()
     if unknown := set(flags.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(unknown)}; choose from {', '.join(PARTS)}")
