@@ -18,14 +18,14 @@ services:
   encoder:
     <<: *stage
     command: >-
-      python -m encoder_svc --host=0.0.0.0 --port=50052 "--model=${FLOWTICK_MODEL:-Qwen/Qwen-Image}"
+      python -m encoder_svc --host=0.0.0.0 --port=50052 --published=none "--model=${FLOWTICK_MODEL:-Qwen/Qwen-Image}"
       ${FLOWTICK_ENCODER_FLAGS:-}
 
   # Compose gives every replica the same devices, so each picks its GPUs by taking a lock.
   denoiser:
     <<: *stage
     command: >-
-      python -m denoise_svc --host=0.0.0.0 --port=50053 "--model=${FLOWTICK_MODEL:-Qwen/Qwen-Image}"
+      python -m denoise_svc --host=0.0.0.0 --port=50053 --published=none "--model=${FLOWTICK_MODEL:-Qwen/Qwen-Image}"
       --replica-locks=/home/flowtick/.cache/flowtick-replicas ${FLOWTICK_DENOISER_FLAGS:-}
     # For NCCL, between the ranks of one denoiser.
     shm_size: 1gb

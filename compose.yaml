@@ -1,5 +1,6 @@
 # The demo model on a CPU:  docker compose up [--scale denoiser=2]
 # The playground is then at http://127.0.0.1:8000/
+# To publish a port beyond loopback, set FLOWTICK_TOKEN too: its service does not start without one.
 name: flowtick
 
 x-service: &service
@@ -27,6 +28,7 @@ services:
       - flowtick.http
       - --host=0.0.0.0
       - --port=8000
+      - --published=${FLOWTICK_HTTP_PUBLISH:-127.0.0.1:8000}
       - --gateway=gateway:50051
       - --http-hosts=${FLOWTICK_HTTP_HOSTS:-http}
     healthcheck:
@@ -43,6 +45,7 @@ services:
       - gateway
       - --host=0.0.0.0
       - --port=50051
+      - --published=${FLOWTICK_PUBLISH:-127.0.0.1:50051}
       - --encoder=encoder:50052
       - --denoiser=denoiser:50053
       - --state-dir=/home/flowtick/state
@@ -57,14 +60,14 @@ services:
 
   encoder:
     <<: *service
-    command: [python, -m, encoder_svc, --host=0.0.0.0, --port=50052]
+    command: [python, -m, encoder_svc, --host=0.0.0.0, --port=50052, --published=none]
     healthcheck:
       <<: *health
       test: [CMD, python, -m, flowtick.service.probe, "127.0.0.1:50052"]
 
   denoiser:
     <<: *service
-    command: [python, -m, denoise_svc, --host=0.0.0.0, --port=50053]
+    command: [python, -m, denoise_svc, --host=0.0.0.0, --port=50053, --published=none]
     healthcheck:
       <<: *health
       test: [CMD, python, -m, flowtick.service.probe, "127.0.0.1:50053"]

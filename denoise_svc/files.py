@@ -1,5 +1,6 @@
 """Pixels as the files that `output_type` names."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,11 +10,9 @@ from PIL import Image
 from flowtick import v1 as pb
 from flowtick.media import lossy, mp4, png
 
-KINDS = ("png", "mp4", *lossy.MAX_SIDES)
-
 
 def of_output(
-    pixels: np.ndarray, request: pb.Request, settings: dict[str, Any], warnings: list[str]
+    pixels: np.ndarray, request: pb.Request, settings: dict[str, Any] | None, warnings: list[str]
 ) -> Iterator[bytes]:
     """One for an image or an MP4 clip, and otherwise one for each frame or layer. Each is made when it is read."""
     if request.output_type == "mp4":
@@ -23,4 +22,5 @@ def of_output(
         if request.output_type == "png":
             yield png.encode(image, settings)
         else:
-            yield lossy.encode(Image.fromarray(image), request.output_type, warnings)
+            text = json.dumps(settings, sort_keys=True) if settings else ""
+            yield lossy.encode(Image.fromarray(image), request.output_type, warnings, settings=text)

@@ -58,8 +58,10 @@ class Replies:
         arrays = await asyncio.to_thread(self._pipeline.placement.download, item.tensors)
         item.tensors.clear()  # a slow reader holds none of the device's memory
         warnings: list[str] = []
-        for output, pixels in enumerate(arrays.pop("pixels", ()) if job.request.output_type in files.KINDS else ()):
-            made = enumerate(files.of_output(pixels, job.request, self._settings(job, output, weights), warnings))
+        outputs = arrays.pop("pixels", ()) if job.request.output_type in parameters.FILE_TYPES else ()
+        for output, pixels in enumerate(outputs):
+            settings = self._settings(job, output, weights) if job.request.metadata else None
+            made = enumerate(files.of_output(pixels, job.request, settings, warnings))
             while numbered := await self._lanes.run(large, next, made, None):
                 frame, file = numbered
                 for piece in tensors.pieces(file):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import os
 import time
 from collections.abc import Awaitable, Callable
@@ -44,6 +45,7 @@ class Loaded(NamedTuple):
     identity: identity.Identity
     scheduler: Scheduler[Ticket]
     budgets: Budgets
+    checkpoint: Checkpoint
 
 
 def load(model: ModelOptions, options: DenoiserOptions, replica: int) -> Loaded:
@@ -55,8 +57,6 @@ def load(model: ModelOptions, options: DenoiserOptions, replica: int) -> Loaded:
     )
     served = pipeline.capabilities
     served.fingerprint = loaded.fingerprint
-    served.sampled_fingerprint, *earlier = sampled.fingerprints(checkpoint, loaded.stamps)
-    served.earlier_sampled_fingerprints[:] = earlier
     if not placement.cuda:
         heap.keep_freed_memory()
     pipeline.warm_up()
@@ -68,7 +68,7 @@ def load(model: ModelOptions, options: DenoiserOptions, replica: int) -> Loaded:
     served.description = served.description or checkpoint.config("flowtick.json").get("description", "")
     served.uses_encoder |= pipeline.encoder is not None
     budgets = Budgets(pipeline, options)
-    return Loaded(pipeline, loaded, Scheduler(*budgets.measure()), budgets)
+    return Loaded(pipeline, loaded, Scheduler(*budgets.measure()), budgets, checkpoint)
 
 
 class Denoiser:
@@ -79,6 +79,8 @@ class Denoiser:
         self._pipeline = loaded.pipeline
         self._scheduler = loaded.scheduler
         self.identity = loaded.identity
+        self._checkpoint = loaded.checkpoint
+        self._sampling: asyncio.Task[list[str]] | None = None
         loop = asyncio.get_running_loop()
 
         def deliver(tickets: set[Ticket]) -> None:
@@ -100,12 +102,13 @@ class Denoiser:
 
     async def Run(self, _: Any, context: Any) -> None:
         message = (await read_request(context, pb.Job))[0]
-        await context.send_initial_metadata(ACCEPTED)
-        ticket = await self._measure(message)
-        ticket.job = replace(ticket.job, adapters=self._weights.adapters_for(message.weights))
+        with self._weights.kept_for(message.weights) as adapters:
+            await context.send_initial_metadata(ACCEPTED)
+            ticket = await self._measure(message)
+        ticket.job = replace(ticket.job, adapters=adapters)
         weights = Weights(message.fingerprint, message.weights_version)
         del message  # the job has its own copy of the tensors
-        # Nothing is awaited between the check of the weights and the ticket's submission, so no update comes between.
+        # Nothing is awaited between `kept_for` and the ticket's submission, so no update comes between.
         await self._follow(ticket, weights, context.write)
 
     async def Resume(self, _: Any, context: Any) -> None:
@@ -134,6 +137,7 @@ class Denoiser:
         return Empty()
 
     async def Describe(self, asked: pb.DescribeRequest, context: Any) -> pb.Description:
+        served = await self._with_sampled_fingerprints() if asked.sampled else self._pipeline.capabilities
         placement = self._pipeline.placement
         scheduler = self._scheduler
         counters: dict[str, float] = {f"{name}_total": value for name, value in self.runner.totals.items()}
@@ -156,7 +160,7 @@ class Denoiser:
             status.waiting = f"its {requests} request(s) to finish, before it changes its weights"
         return pb.Description(
             status=status,
-            capabilities=self._pipeline.capabilities,
+            capabilities=served,
             state=self._weights.describe(asked.whole_state),
             numerics=self.numerics,
             version=VERSION,
@@ -173,6 +177,17 @@ class Denoiser:
 
     async def Sync(self, state: pb.StageState, context: Any) -> pb.SyncResponse:
         return pb.SyncResponse(missing=await asyncio.shield(self._weights.sync(state)))
+
+    async def _with_sampled_fingerprints(self) -> pb.Capabilities:
+        served = copy.deepcopy(self._pipeline.capabilities)
+        if self._sampling is None and self.identity.changed_file():  # the folder no longer speaks for these weights
+            return served
+        if self._sampling is None:
+            reading = asyncio.to_thread(sampled.fingerprints, self._checkpoint, self.identity.stamps)
+            self._sampling = asyncio.create_task(reading)
+        served.sampled_fingerprint, *earlier = await asyncio.shield(self._sampling)
+        served.earlier_sampled_fingerprints[:] = earlier
+        return served
 
     async def _follow(self, ticket: Ticket, weights: Weights, write: Callable[[pb.Event], Awaitable[None]]) -> None:
         began = time.monotonic()

@@ -11,11 +11,23 @@ if TYPE_CHECKING:
     from flowtick.client.kv_cache import KVCache
     from flowtick.client.result import Result
     from flowtick.client.result_file import load
-    from flowtick.errors import Error
+    from flowtick.errors import Error, RequestWarning
     from flowtick.launcher.stack import Stack, serve
 
 __version__ = "0.2.0"
-__all__ = ["AsyncClient", "Client", "Error", "Event", "KVCache", "Result", "Stack", "contact_sheet", "load", "serve"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Error",
+    "Event",
+    "KVCache",
+    "RequestWarning",
+    "Result",
+    "Stack",
+    "contact_sheet",
+    "load",
+    "serve",
+]
 
 # Each name is imported when first used, so that `flowtick --help` and the services load only what they need.
 _HOMES = {
@@ -24,6 +36,7 @@ _HOMES = {
     "Error": "errors",
     "Event": "client.events",
     "KVCache": "client.kv_cache",
+    "RequestWarning": "errors",
     "Result": "client.result",
     "Stack": "launcher.stack",
     "contact_sheet": "batch.sheet",

@@ -1,4 +1,4 @@
-"""The one exception that flowtick raises, and its form on the wire."""
+"""The one exception that flowtick raises, its form on the wire, and the one warning."""
 
 import difflib
 from collections.abc import Iterable
@@ -30,6 +30,11 @@ class Error(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         return Error, (str(self), self.code, self.field, self.retry_after)
 
+    @property
+    def problem(self) -> str:
+        """The message without its field's name, for a caller that knows the field by another."""
+        return str(self).removeprefix(f"{self.field}: ")
+
     def to_wire(self) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:
         """The arguments of `context.abort`."""
         message = str(self).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
@@ -56,6 +61,10 @@ class Error(Exception):
             elif detail.Unpack(retry):
                 error.retry_after = retry.retry_delay.ToNanoseconds() / 1e9
         return error
+
+
+class RequestWarning(UserWarning):
+    """Part of a request was cut, or had no effect. `result.warnings` has all of a result's own."""
 
 
 def is_transport_failure(failure: Any) -> bool:

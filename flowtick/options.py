@@ -19,6 +19,8 @@ TOKEN_VARIABLE = "FLOWTICK_TOKEN"
 # The token that a gateway shows its stages, where that is not its own.
 STAGE_TOKEN_VARIABLE = "FLOWTICK_STAGE_TOKEN"
 GENERATE_TOKEN_VARIABLE = "FLOWTICK_GENERATE_TOKEN"
+# In --state-dir: what each --adapter was when it was last loaded.
+START_ADAPTERS_FILE = "start_adapters.json"
 
 
 def flag(default: Any, text: str, *, choices: tuple[str, ...] | None = None, least: float = 1, form: str = "") -> Any:
@@ -94,9 +96,14 @@ def _dashed(name: str) -> str:
 
 @dataclass(frozen=True)
 class ServerOptions(Options):
-    host: str = flag("127.0.0.1", "the address to bind")
+    host: str = flag("127.0.0.1", "the address to bind; beyond loopback it needs a token")
+    published: str | None = flag(
+        None, "in a container: the HOST:PORT that its port is published at, or none; loopback and none need no token"
+    )
     port: int = flag(50051, "the port to bind; 0 picks a free one", least=0)
-    token: str | None = flag(None, f"the token that every call but health must carry; or set {TOKEN_VARIABLE}")
+    token: str | None = flag(
+        None, f"the token that every call but health must carry; {TOKEN_VARIABLE} hides it from ps"
+    )
     tls_cert: str | None = flag(None, "serve TLS with this PEM certificate chain")
     tls_key: str | None = flag(None, "the certificate's PEM private key")
     drain_timeout: float = flag(300.0, "seconds that requests in flight get to finish after SIGTERM", least=0)
@@ -204,7 +211,9 @@ class GatewayOptions(Options):
     state_dir: str | None = flag(None, "keep adapters and weight updates here across restarts (default: not kept)")
     keep_versions: int = flag(1, "replaced versions of each adapter that `adapter_version` can still name", least=0)
     replica_wait: float = flag(120.0, "seconds that a request waits for a missing stage to return", least=0)
-    stall_timeout: float = flag(120.0, "seconds that a caller may leave a reply unread or an upload unsent", least=0.1)
+    stall_timeout: float = flag(
+        120.0, "seconds that a caller may be paused, or leave a reply unread or an upload unsent", least=0.1
+    )
     metrics_port: int | None = flag(
         None, "serve the whole stack's Prometheus metrics on this port; 0 picks one", least=0
     )
@@ -222,7 +231,9 @@ class GatewayOptions(Options):
 
     def check_tokens(self, server: ServerOptions) -> None:
         if self.generate_token and server.token in (None, self.generate_token):
-            raise invalid("generate_token", "limits no one unless --token is set to something else; give both")
+            raise invalid(
+                "generate_token", "limits no one unless FLOWTICK_TOKEN or --token is something else; give both"
+            )
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,30 @@ from gateway.weights.store import Store
 from gateway.weights.updates import Updates
 
 STUBS = {"encoder": EncoderStub, "denoiser": DenoiserStub, "thinker": DenoiserStub, "preparer": DenoiserStub}
-# Frames of the default 16 KiB would slow uploads.
-_WINDOWS = (channels.FIXED_WINDOWS, ("grpc.http2.max_frame_size", 2**20))
+# The bounds of a call's flow-control window: gRPC's own default, and what fills 3 Gbit/s at a round trip of 20 ms.
+_NARROWEST_WINDOW = 2**16
+_WIDEST_WINDOW = 8 * 2**20
+# Seconds. An idle client may take the shorter time to answer a ping, and gRPC's options hold 32 bits.
+_SHORTEST_PAUSE = 5
+_LONGEST_PAUSE = 2_000_000
 # Seconds. --replica-wait may be 0, which is too short to connect.
 _LEAST_START_WAIT = 30.0
+
+
+def transport(options: GatewayOptions, limits: Limits) -> tuple[tuple[str, int], ...]:
+    """gRPC's options for the callers' connections."""
+    # What a call may send before it is read, so a full queue of such calls stays within the budget.
+    window = min(max(limits.max_queue_bytes // limits.max_queue, _NARROWEST_WINDOW), _WIDEST_WINDOW)
+    # A caller that is paused, as in a debugger, answers no ping.
+    pause_ms = int(1000 * min(max(options.stall_timeout, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+    return (
+        channels.FIXED_WINDOWS,
+        ("grpc.http2.lookahead_bytes", window),
+        ("grpc.http2.max_frame_size", 2**20),  # the default 16 KiB would slow uploads
+        ("grpc.keepalive_timeout_ms", pause_ms),
+        ("grpc.http2.ping_timeout_ms", pause_ms),
+        ("grpc.http2.settings_timeout", pause_ms),
+    )
 
 
 async def main(flags: dict[str, Any]) -> None:
@@ -48,7 +68,9 @@ async def main(flags: dict[str, Any]) -> None:
         if options.metrics_port is not None:
             gateway.metrics.serve(options.metrics_port, serving)
         limited = server.LimitedToken(options.generate_token, GENERATE_METHODS) if options.generate_token else None
-        serve = server.serve(gateway, serving, limits.max_request_bytes, limited, flags["loopback_port"], _WINDOWS)
+        serve = server.serve(
+            gateway, serving, limits.max_request_bytes, limited, flags["loopback_port"], transport(options, limits)
+        )
         parts = [serve, store.keep_saved(), *(pool.watch() for pool in stages)]
         if flags["stages_are_up"]:
             parts.append(process.then_wait(stages.require_start(max(options.replica_wait, _LEAST_START_WAIT))))

@@ -25,6 +25,7 @@ from gateway.budget import Charge
 from gateway.routing.pool import Lease
 from gateway.routing.relay import Relay, Send, awake
 from gateway.routing.stages import Stages
+from gateway.weights.pins import Pin
 from gateway.weights.updates import Updates
 
 
@@ -44,10 +45,16 @@ class Flow:
 
     async def run(self) -> pb.Result:
         """Send every event but the result, and return that."""
+        self._result.weights_version = self._updates.state.weights_version
+        if not self._admitted.needs_weights:
+            return await self._run(None)
+        with self._updates.pinned(self._job.request) as pin:
+            return await self._run(pin)
+
+    async def _run(self, pin: Pin | None) -> pb.Result:
         job = self._job
         result = self._result
         job.request_id = result.request_id
-        result.weights_version = self._updates.state.weights_version
         serving = self._stages.thinkers if self._admitted.for_thinker else self._stages
         served = await serving.capabilities()
         job.fingerprint = served.fingerprint
@@ -64,12 +71,11 @@ class Flow:
             if served.uses_encoder and _needs_encoding(job.request):
                 with self._timing("encode"):
                     await self._encode()
-            if job.method != "encode":
-                denoised = await self._denoise()
+            if pin:
+                denoised = await self._denoise(pin)
                 if self._admitted.thought:
                     denoised.ClearField("finish_reason")
                 result.MergeFrom(denoised)
-                result.weights_version = job.weights_version
             await self._send_conditioning()
         result.seeds[:] = job.request.seeds
         result.parameters.CopyFrom(without(job.request, *PROMPTS, *BULKY))
@@ -105,6 +111,10 @@ class Flow:
         inputs = self._charge.inputs
 
         async def attempt(lease: Lease) -> list[pb.Conditioning]:
+            async with lease.room_for_files(inputs if job.request.image else 0):
+                return await encode(lease)
+
+        async def encode(lease: Lease) -> list[pb.Conditioning]:
             call = await lease.open("Encode", job, inputs)
             lease.running = True
             async for part in call:
@@ -133,11 +143,11 @@ class Flow:
                 await self._send(pb.Event(restart=pb.Restart()))
             raise
 
-    async def _denoise(self) -> pb.Result:
+    async def _denoise(self, pin: Pin) -> pb.Result:
         job = self._job
         stages = self._stages
         work = _work(self._job.request)
-        relay = Relay(self._updates, self._charge, self._send, self._result.text, self._note_placed)
+        relay = Relay(self._updates, self._charge, self._send, self._result.text, self._note_placed, pin)
         if not stages.preparers.discovery.targets or job.request.HasField("past_key_values"):
             return await relay.run(stages.denoisers, job, work)
         if makes_images(job.request):

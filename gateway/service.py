@@ -14,6 +14,7 @@ from google.protobuf.empty_pb2 import Empty
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid, quote
 from flowtick.options import GatewayOptions, Limits
+from flowtick.protocol import fingerprints
 from flowtick.protocol.parameters import BULKY, TEXT_GENERATION, given, timeout
 from flowtick.service.channels import REQUEST_BYTES, REQUEST_ID
 from flowtick.service.lanes import Lanes
@@ -31,7 +32,16 @@ from gateway.routing.stages import Stages
 from gateway.weights.updates import Updates
 
 # What --generate-token may call.
-GENERATE_METHODS = ("Generate", "Rollout", "Encode", "Decode", "Check", "GetCapabilities", "GetStatus")
+GENERATE_METHODS = (
+    "Generate",
+    "Rollout",
+    "Encode",
+    "Decode",
+    "Check",
+    "GetCapabilities",
+    "GetSampledCapabilities",
+    "GetStatus",
+)
 _REQUEST_ID_FORM = re.compile(r"[!-~]{1,128}")
 _SIZE_FORM = re.compile(r"[0-9]{1,18}")
 _MAX_TAG_BYTES = 256
@@ -89,6 +99,8 @@ class Gateway:
         size = asked.request.ByteSize()
         self._budget.check_size(size)
         admitted = await self._admit(asked.method, asked.request, size)
+        if admitted.needs_weights:
+            self._updates.pin(admitted.job.request)
 
         async def attempt(lease: Lease) -> None:
             await lease.replica.call("Check", admitted.job)
@@ -101,20 +113,24 @@ class Gateway:
     async def GetCapabilities(self, _: Empty, context: Any) -> pb.Capabilities:
         return published(*await self._capabilities(needs_thinker=True), self._limits)
 
+    async def GetSampledCapabilities(self, asked: Empty, context: Any) -> pb.Capabilities:
+        await self._stages.read_sampled_fingerprints()
+        return await self.GetCapabilities(asked, context)
+
     async def GetStatus(self, _: Empty, context: Any) -> pb.Status:
         await asyncio.gather(*(pool.refresh() for pool in self._stages))
         return self._status()
 
     async def LoadAdapter(self, _: Any, context: Any) -> pb.WeightsVersion:
         upload = Incoming(context, self._options.stall_timeout)
-        return pb.WeightsVersion(weights_version=await self._updates.load_adapter(upload))
+        return await self._updates.load_adapter(upload)
 
     async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Any) -> pb.WeightsVersion:
         return pb.WeightsVersion(weights_version=await self._updates.unload_adapter(request.name))
 
     async def UpdateWeights(self, _: Any, context: Any) -> pb.WeightsVersion:
         upload = Incoming(context, self._options.stall_timeout)
-        return pb.WeightsVersion(weights_version=await self._updates.update_base(upload))
+        return await self._updates.update_base(upload)
 
     async def Sleep(self, _: Empty, context: Any) -> Empty:
         await self._updates.sleep(self._idle.wait)
@@ -135,7 +151,7 @@ class Gateway:
         return await self._abort([live for live in self._live if live.tag == request.tag])
 
     async def _until_all_placed(self) -> None:
-        """Prompts are encoded first, so that each request pauses with the adapter that it was sent for."""
+        """Prompts are encoded first, since only a denoiser can pause a request."""
         while not all(live.flow and live.flow.is_placed for live in self._live):
             await asyncio.sleep(0.001)
 
@@ -188,7 +204,9 @@ class Gateway:
         finally:
             self.metrics.count(method, code)
             seconds = round(time.monotonic() - began, 4)
-            log("info", "request ended", request_id=request_id, code=code.name, seconds=seconds, **details)
+            # A list of prompts asks again and again while the stack sleeps.
+            level = "debug" if code == grpc.StatusCode.FAILED_PRECONDITION and self._updates.asleep else "info"
+            log(level, "request ended", request_id=request_id, code=code.name, seconds=seconds, **details)
 
     async def _run(
         self, method: str, request_id: str, context: Any, charge: Charge, details: dict[str, Any]
@@ -239,15 +257,16 @@ class Gateway:
     async def _admit(self, method: str, request: pb.Request, size: int) -> Admitted:
         if len(request.tag.encode()) > _MAX_TAG_BYTES:
             raise invalid("tag", f"is over {_MAX_TAG_BYTES} bytes; give a shorter one")
+        if fingerprints.is_sampled(request.past_key_values.metadata.fingerprint):
+            await self._stages.read_sampled_fingerprints()
         names = set(given(request))
         # A request that has no use for the thinker does not wait for it.
         wants_text = not {*TEXT_GENERATION, "modalities"}.isdisjoint([*names, *given(self._defaults)])
         pipeline, thinker = await self._capabilities(needs_thinker=wants_text)
         check = partial(admit, method, request, pipeline, thinker, self._limits)
-        admitted = await self._admitting.run(size > _LARGE_TENSOR_BYTES, check) if names & set(BULKY) else check()
-        if method != "encode" and not admitted.for_thinker:
-            self._updates.key(admitted.job.request)  # which refuses an unknown adapter, and damaged weights
-        return admitted
+        if names.isdisjoint(BULKY):
+            return check()
+        return await self._admitting.run(size > _LARGE_TENSOR_BYTES, check)
 
     async def _capabilities(self, needs_thinker: bool) -> tuple[pb.Capabilities, pb.Capabilities | None]:
         """The pipeline's, and the thinker's if it is needed and the stack has one."""

@@ -39,7 +39,7 @@ class HeldWeights:
         self._pending: dict[str, Any] = {}
         self._turn = asyncio.Lock()
         self.draining = False
-        # Jobs that wait for their KV caches.
+        # Jobs that were taken and not yet submitted, such as those that wait for their KV caches.
         self.expected = 0
         self._none_expected = asyncio.Event()
         self._none_expected.set()
@@ -52,17 +52,13 @@ class HeldWeights:
             state.lost_base.update(self._lost_base)
         return state
 
-    def adapters_for(self, key: pb.WeightsKey) -> list[Any]:
-        """A job's adapters, if this replica holds the weights that the job must run on."""
+    @contextlib.contextmanager
+    def kept_for(self, key: pb.WeightsKey) -> Iterator[list[Any]]:
+        """A job's adapters, if this replica holds the job's weights. The base weights wait until it is submitted."""
         stale = key.base_id != self._state.base_id or not self._adapters.keys() >= set(key.adapter_ids)
         if stale or self.draining or self._state.asleep:
             raise unavailable("this replica holds other weights than the job's, or is asleep")
-        return [self._adapters[update] for update in key.adapter_ids]
-
-    @contextlib.contextmanager
-    def kept_for(self, key: pb.WeightsKey) -> Iterator[list[Any]]:
-        """As `adapters_for`, for a job that is submitted later: the base weights wait for it."""
-        adapters = self.adapters_for(key)
+        adapters = [self._adapters[update] for update in key.adapter_ids]
         self.expected += 1
         self._none_expected.clear()
         try:

@@ -3,7 +3,7 @@
 from flowtick.errors import invalid
 
 # Here, so that the command's help can list them without loading a reader.
-FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
+FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow")
 
 
 def check_output_type(output_type: str) -> None:

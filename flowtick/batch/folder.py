@@ -22,9 +22,15 @@ SETTINGS = "batch.json"
 MANIFEST = "manifest.jsonl"
 _LOCK = ".flowtick.lock"
 _DRAFT = ".flowtick.draft"
-_RESERVED = re.compile(r"manifest\.jsonl|index(-\d+)?\.html|\d{6,}(\.safetensors|(-\d+)+\.(png|mp4))")
+# The names of a batch's other files.
+RESERVED = re.compile(r"manifest\.jsonl|index(-\d+)?\.html|\d{6,}(\.safetensors|(-\d+)+\.(png|mp4))")
 _ELSEWHERE = "give another folder with -o"
 _HEAD_BYTES = 512
+_MARKS = {
+    ".png": [png.MARK, f"tEXt{png.KEYWORD}".encode()],
+    ".mp4": [png.KEYWORD.encode()],
+    ".jsonl": [b'{"index": '],
+}
 _MEDIA = {".png": png, ".mp4": mp4}
 
 
@@ -114,10 +120,7 @@ class Folder:
 
     def save(self, index: int, result: Result) -> None:
         """The result goes last, so a row that has one has its images."""
-        files = result.png
-        if files and "fps" in result.parameters:  # a clip to watch; the result keeps the exact frames
-            files = [mp4.encode(frames, result.parameters["fps"]) for frames in result.pixels]
-        for name, file in zip(image_names(index, len(result.png), result.parameters), files, strict=True):
+        for name, file in zip(image_names(index, len(result.png), result.parameters), _files(result), strict=True):
             self.write(name, [file])
         origin = {"batch": self.id, "index": index, "prompt": self._plan.rows[index].parameters.get("prompt")}
         self.write(result_name(index), [result_file.encode(result, origin)])
@@ -132,7 +135,6 @@ class Folder:
 
     def _check_own(self, name: str) -> None:
         """Each kind of file shows near its start that flowtick wrote it."""
-        marks = {".png": f"tEXt{png.KEYWORD}", ".mp4": png.KEYWORD, ".jsonl": '{"index": '}
         try:
             with (self.path / name).open("rb") as file:
                 start = file.read(_HEAD_BYTES)
@@ -141,13 +143,14 @@ class Folder:
         suffix = Path(name).suffix
         if len(start) < _HEAD_BYTES and suffix in _MEDIA and _MEDIA[suffix].is_cut_short(start):
             return  # too little is left to show whose it was
-        if start and marks.get(suffix, self.id).encode() not in start:
+        marks = _MARKS.get(suffix, [self.id.encode()])
+        if start and not any(mark in start for mark in marks):
             raise invalid("output", f"{self.path / name} is not this batch's file; move it away, and run again")
 
     def _read_settings(self) -> dict[str, Any]:
         """Empty for a folder that holds no batch."""
         if not (file := self.path / SETTINGS).exists():
-            if taken := sorted(filter(_RESERVED.fullmatch, os.listdir(self.path))):
+            if taken := sorted(filter(RESERVED.fullmatch, os.listdir(self.path))):
                 raise invalid("output", f"{self.path} holds {taken[0]}, which this batch did not write; {_ELSEWHERE}")
             return {}
         with contextlib.suppress(ValueError, TypeError, KeyError):
@@ -196,6 +199,16 @@ class Folder:
         if changes:
             remedy = f"use the same ones, or {_ELSEWHERE}"
             raise invalid("output", f"{self.path} was made with other settings ({'; '.join(changes)}); {remedy}")
+
+
+def _files(result: Result) -> Iterator[bytes]:
+    if not (result.png and "fps" in result.parameters):
+        yield from map(png.signed, result.png)
+        return
+    first_frames = result.png[:: result.parameters["num_frames"]]
+    # A clip to watch; the result keeps the exact frames.
+    for frames, first in zip(result.pixels, first_frames, strict=True):
+        yield mp4.encode(frames, result.parameters["fps"], png.settings_of(first))
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,18 +12,19 @@ from flowtick import v1 as pb
 from flowtick.batch import listing, served
 from flowtick.batch.folder import Folder
 from flowtick.batch.plan import Plan
+from flowtick.client.backlog import Backlog
 from flowtick.client.blocking import Client
+from flowtick.client.calls import LOST
 from flowtick.client.result import Result
 from flowtick.errors import Error, invalid, quote
 from flowtick.media import mp4
+from flowtick.protocol import fingerprints
 from flowtick.service.logs import log
 
 # For each denoiser. Enough to fill its ticks; more would only hold memory, and be lost to an interruption.
 _OUTPUTS_IN_FLIGHT = 64
 _FEWEST_REQUESTS = 4
 _MOST_REQUESTS = 32
-# How a call ends when its server goes away.
-_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _MOST_PASSES = 5
 _POLL_INTERVAL = 0.25
 Outcomes = Generator[tuple[int, Result | Error], None, None]
@@ -32,7 +33,7 @@ Outcomes = Generator[tuple[int, Result | Error], None, None]
 class BatchRun:
     def __init__(self, plan: Plan, folder: Folder, client: Client, patience: float = 120.0) -> None:
         """`patience` is the seconds that it waits for a server that has gone away."""
-        capabilities = client.capabilities()
+        capabilities = client.capabilities(sampled=fingerprints.is_sampled(folder.stored.get("fingerprint")))
         self._plan = plan = dataclasses.replace(plan, served=capabilities, migrates=folder.migrates)
         self._folder = folder
         self._client = client
@@ -70,8 +71,9 @@ class BatchRun:
         """Rows that deserve another try go into `again`, unless this pass is the last."""
         seed = self._folder.settings["seed"]
         requests = (self._plan.inputs.read(self._plan.request(index, seed)) for index in waiting)
-        many = self._client.rollout_many if self._plan.method == "rollout" else self._client.generate_many
-        with contextlib.closing(many(requests, concurrency)) as outcomes:
+        # A server that comes back may run another model, so `_refresh` waits for it in place of the client.
+        outcomes = self._client.run_backlog(self._plan.method.title(), Backlog(requests, {}, concurrency), patience=0)
+        with contextlib.closing(outcomes):
             for position, outcome in outcomes:
                 index = waiting[position]
                 if isinstance(outcome, Result):
@@ -82,9 +84,9 @@ class BatchRun:
                         continue
                     outcome = Error("its weights were replaced while it ran", grpc.StatusCode.UNAVAILABLE)
                 self.missing[index] = str(outcome)
-                if outcome.code in _LOST:
+                if outcome.code in LOST:
                     self._refresh()
-                if outcome.code in _LOST and again is not None:
+                if outcome.code in LOST and again is not None:
                     again.append(index)
                 else:
                     yield index, outcome
@@ -112,7 +114,7 @@ class BatchRun:
                 now = self._identity(self._client.capabilities(), self._status)
                 break
             except Error as error:
-                if error.code not in _LOST or time.monotonic() >= deadline:
+                if error.code not in LOST or time.monotonic() >= deadline:
                     raise
             if not warned:
                 log("warning", f"the server does not answer; waiting up to {self._patience:g} s for it")

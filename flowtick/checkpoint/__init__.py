@@ -25,6 +25,10 @@ _FROM_SINGLE_FILE = (
     "WanTransformer3DModel.from_single_file(FILE), pass that as transformer= to its base model's "
     "DiffusionPipeline.from_pretrained, and call save_pretrained(FOLDER). Give a LoRA's file to --adapter instead"
 )
+_UNSCALE = (
+    "diffusers' converters would drop them. For scaled fp8, multiply them in with `python -m "
+    "flowtick.checkpoint.unscale FILE OUT`, and then convert OUT to a folder; or give the model's bf16 release"
+)
 
 
 def is_hub_name(model: str) -> bool:
@@ -52,7 +56,7 @@ class Checkpoint:
             commit = hub.resolve(model, options.revision or None)
             checkpoint = cls(model, hub.download(model, commit, variant, every_weight=users_own), variant)
         elif model != "demo" and not Path(model).expanduser().is_dir():
-            raise invalid("model", f"{quote(model)} is a single file, and {_FROM_SINGLE_FILE}")
+            raise _single_file_error(model)
         elif options.revision:
             raise invalid("revision", f"is for a Hugging Face name, and {quote(model)} is local; leave it out")
         elif model == "demo":
@@ -179,6 +183,16 @@ class Checkpoint:
         """How many numbers a component holds, in tensors whose names contain none of `without`."""
         shapes = self.shapes(folder).items()
         return sum(math.prod(shape) for name, shape in shapes if not any(part in name for part in without))
+
+
+def _single_file_error(model: str) -> Error:
+    scale = None
+    with contextlib.suppress(SafetensorError, OSError), safe_open(Path(model).expanduser(), "np") as tensors:
+        scale = accounting.quantised(tensors.keys())
+    if scale is None:
+        return invalid("model", f"{quote(model)} is a single file, and {_FROM_SINGLE_FILE}")
+    problem = f"{quote(model)} is a single file of quantised weights, with scales such as {quote(scale)}"
+    return invalid("model", f"{problem}; {_UNSCALE}")
 
 
 def bytes_of(tensor: Any) -> Any:

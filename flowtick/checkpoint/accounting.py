@@ -11,6 +11,7 @@ _QUANTISED = re.compile(
     r"(^|\.)(weight_scale\w*|scale_weight|input_scale|scale_input|scaled_fp8|comfy_quant|qweight|wscales|SCB"
     r"|weight\.(absmax|_scale|_data))$"
 )
+_BLOCK = re.compile(r"(.*?\.)\d+\.")
 PLAIN_WEIGHTS = "give the weights in bfloat16, float16 or float32, without scales"
 
 
@@ -70,10 +71,13 @@ def judge(
 
 
 def _within_layers(unused: Collection[str], used: Collection[str]) -> list[str]:
-    """Those that belong to a layer in use, or to one more of the same kind."""
+    """Those of a layer in use, of a list of blocks in use, or of a layer beside such a list, such as a final norm."""
+    layers = {name.removesuffix("weight") for name in used if name.endswith(".weight")}
+    block_lists = {block[1] for block in map(_BLOCK.match, used) if block}
+    trunks = {_parent(blocks.removesuffix(".")) for blocks in block_lists} - {""}
+    inside = (*layers, *block_lists)
+    return [name for name in unused if name.startswith(inside) or _parent(_parent(name)) in trunks]
 
-    def kind(name: str) -> str:
-        return re.sub(r"\d+", "0", name)
 
-    layers = tuple({kind(name).removesuffix("weight") for name in used if name.endswith(".weight")})
-    return [name for name in unused if kind(name).startswith(layers)]
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]

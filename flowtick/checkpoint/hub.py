@@ -19,7 +19,9 @@ from flowtick.errors import Error, invalid, quote
 SMALL_KINDS = (".json", ".txt", ".model", ".jinja")
 _CONFIGS = ["model_index.json", "config.json"]
 # What peft and diffusers call an adapter's file.
-ADAPTER_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
+PEFT_FILE = "adapter_model.safetensors"
+PEFT_CONFIG = "adapter_config.json"
+ADAPTER_FILES = (PEFT_FILE, "pytorch_lora_weights.safetensors")
 ADAPTER_FORM = "OWNER/REPO[/FILE][@REVISION]"
 _ADAPTER_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:/([^@]*))?(?:@(.+))?")
 
@@ -65,8 +67,7 @@ def adapter(source: str) -> Path:
     inside = PurePosixPath(named[2] or "")
     revision = named[3]
     with _explained(name, revision, "weights"):
-        folder = inside.parent if inside.suffix == ".safetensors" else inside
-        root = _fetch(name, revision, [glob.escape(str(folder / "adapter_config.json"))])
+        root = _fetch(name, revision, [])
         listed, unreachable = _listing(name, root.name, root)
         files = [file for file in listed if file.suffix == ".safetensors" and inside in (file, file.parent)]
         files = [file for file in files if file.name in ADAPTER_FILES] or files
@@ -76,7 +77,12 @@ def adapter(source: str) -> Path:
             offered = [str(file) for file in files or listed if file.suffix == ".safetensors"]
             remedy = f"give one as {name}/FILE, of {quote(offered)}" if offered else "pickles are not read"
             raise invalid("weights", f"{quote(source)} holds {len(files)} .safetensors files; {remedy}")
-        return _fetch(name, root.name, [glob.escape(str(files[0]))]) / files[0]
+        (chosen,) = files
+        wanted = [chosen]
+        neighbours = [file for file in listed if file.parent == chosen.parent and file.suffix == ".safetensors"]
+        if chosen.name == PEFT_FILE or neighbours == [chosen]:  # otherwise the config may be a neighbour's
+            wanted.append(chosen.with_name(PEFT_CONFIG))
+        return _fetch(name, root.name, [glob.escape(str(file)) for file in wanted]) / chosen
 
 
 def _fetch_weights(name: str, root: Path, part: str, listed: list[PurePosixPath], variant: str | None) -> None:
@@ -129,8 +135,7 @@ def _explained(name: str, revision: str | None, field: str = "model") -> Iterato
             problem = f"has no revision {quote(revision)}; give one of its branches, tags or commits"
         elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
             problem = "is neither a folder nor a model on the hub; check the name, or log in if it is private"
-        # By the text, as the hub's downloader for large files raises no OSError.
-        elif any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT)):
+        elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             code = grpc.StatusCode.RESOURCE_EXHAUSTED
             problem = f"does not fit: the disk of {constants.HF_HUB_CACHE} is full; make room, or set HF_HOME"
         elif isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS:
@@ -140,5 +145,7 @@ def _explained(name: str, revision: str | None, field: str = "model") -> Iterato
             problem = "is not a folder, nor whole in the cache, and HF_HUB_OFFLINE is set; check the name, or unset it"
         else:
             cause = error.__cause__ or error
-            problem = f"is not a folder, and could not be downloaded ({quote(cause)}); check the network, and try again"
+            # The hub's downloader for large files reports a full disk in this way too.
+            remedy = "check the network and the room in HF_HOME, and try again"
+            problem = f"is not a folder, and could not be downloaded ({quote(cause)}); {remedy}"
         raise Error(f"{field}: {quote(name)} {problem}", code, field) from None

@@ -64,7 +64,7 @@ def load(checkpoint: Checkpoint, loader: Callable[[], T]) -> tuple[T, Identity]:
     if loaded is not None and not digests:
         # A user's pipeline, which has read the folder in its own way.
         digests["weights"] = _digest_files(checkpoint, _every_weight_file(checkpoint))
-    unmapping.release(checkpoint.path)
+    unmapping.release(checkpoint.path, loaded)
     digests["configs"] = _digest_files(checkpoint, configs)
     for name, content in checkpoint.configs.items():
         if content is not None and checkpoint.path / name not in stamps:

@@ -4,10 +4,10 @@ diffusers and transformers leave a tensor mapped to its file when it needs no co
 file, and a file that is cut short would kill the process.
 """
 
-import gc
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -17,8 +17,8 @@ def copy_weights(model: torch.nn.Module) -> None:
         tensor.data = tensor.data.clone()
 
 
-def release(folder: Path) -> None:
-    """Copy every tensor that is still mapped to a file of this folder, as those of a user's own loader may be."""
+def release(folder: Path, stage: object) -> None:
+    """Copy a stage's tensors that are mapped to a file of this folder, as a user's own loader may leave them."""
     files = {os.path.realpath(file) for file in [*folder.glob("*"), *folder.glob("*/*")]}
     ranges = []
     for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
@@ -28,9 +28,26 @@ def release(folder: Path) -> None:
             ranges.append(range(int(start, 16), int(end, 16)))
     if not ranges:
         return
-    for tensor in _borrowed(gc.get_objects()):
+    for tensor in _borrowed(_members(stage)):
         if any(tensor.data_ptr() in mapped for mapped in ranges):
             tensor.data = tensor.data.clone()
+
+
+def _members(holder: object) -> Iterator[object]:
+    """What it holds in its attributes, dicts and lists, at any depth."""
+    seen = set()
+    waiting = [holder]
+    while waiting:
+        member = waiting.pop()
+        if id(member) in seen or isinstance(member, type | ModuleType):
+            continue
+        seen.add(id(member))
+        yield member
+        if isinstance(member, dict):
+            waiting += member.values()
+        elif isinstance(member, list | tuple):
+            waiting += member
+        waiting += getattr(member, "__dict__", {}).values()
 
 
 def _borrowed(objects: Iterable[object]) -> list[torch.Tensor]:

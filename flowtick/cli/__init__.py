@@ -6,11 +6,12 @@ They import NumPy and the client only when they run, which keeps `--help` quick.
 import argparse
 import os
 import sys
+import warnings
 
 import flowtick
 from flowtick.cli import adapter, generate, rollout, serve, status, verify
 from flowtick.cli.terminal import say
-from flowtick.errors import Error
+from flowtick.errors import Error, RequestWarning
 
 COMMANDS = {
     "serve": serve,
@@ -31,8 +32,10 @@ def main() -> None:
     for name, module in COMMANDS.items():
         # No abbreviations: a later flag would make one that works today ambiguous.
         module.add_flags(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
-    # Otherwise gRPC may log a GOAWAY when a command stops its own stack.
+    # Otherwise gRPC logs lines of its own when a server stops, or a handshake fails.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    # Each command prints a result's warnings in its own way.
+    warnings.simplefilter("ignore", RequestWarning)
     flags = vars(parser.parse_args())
     try:
         COMMANDS[flags.pop("command")].run(flags)

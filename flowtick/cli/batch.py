@@ -32,8 +32,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--column", metavar="NAME", help="the column that holds the prompts (default: prompt)")
     text = "pass this column into the manifest, though it is named like a parameter; may be repeated"
     group.add_argument("--metadata", action="append", metavar="NAME", help=text)
-    text = "have the column named tag, priority or adapter_version set that parameter; may be repeated"
-    group.add_argument("--parameter", action="append", metavar="NAME", help=text)
+    text = "have a column set a parameter, as in image=input_image; NAME alone is for tag and the like; may be repeated"
+    group.add_argument("--parameter", action="append", metavar="NAME[=COLUMN]", help=text)
     text = "requests in flight (default: 4 to 32 for each denoiser, by the size of a group)"
     group.add_argument("--concurrency", type=int, metavar="INT", help=text)
 
@@ -100,7 +100,7 @@ def _reading(flags: dict[str, Any]) -> dict[str, Any]:
 
     reading = {name: flags[name] for name in _READING if flags[name]}
     if migration.applies_to_file(flags["output"] / folder.SETTINGS):
-        asked = {fold(name) for name in reading.get("parameter", ())}
+        asked = {fold(entry.rpartition("=")[2]) for entry in reading.get("parameter", ())}
         kept = [name for name in migration.METADATA_COLUMNS if fold(name) not in asked]
         reading["metadata"] = [*reading.get("metadata", ()), *kept]
     return reading

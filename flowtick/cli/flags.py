@@ -38,6 +38,8 @@ _STACK: dict[type[options.Options], tuple[str, ...]] = {
         "shard_weights",
     ),
 }
+# --metadata names a column of a prompt file.
+_RENAMED = {"metadata": "metadata_in_files"}
 _TYPES = {FieldDescriptor.TYPE_INT32: int, FieldDescriptor.TYPE_INT64: int, FieldDescriptor.TYPE_DOUBLE: float}
 
 
@@ -66,11 +68,16 @@ def add_parameters(parser: argparse.ArgumentParser, without: tuple[str, ...] = (
         if name in PLURALS:
             how |= {"action": "append"}
             text += " Repeat it for several."
-        group.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, help=text, **how)
+        flag = _RENAMED.get(name, name)
+        group.add_argument("--" + flag.replace("_", "-"), default=argparse.SUPPRESS, help=text, **how)
 
 
 def parameters(flags: dict[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in flags.items() if name in FIELDS and value is not None}
+    given = {}
+    for name in FIELDS:
+        value = flags.get(_RENAMED.get(name, name))
+        if value is not None:
+            given[name] = value
     return given | {name: given[name][0] for name in PLURALS if len(given.get(name, ())) == 1}
 
 
@@ -99,7 +106,7 @@ def add_connection(parser: argparse.ArgumentParser, own_stack: bool = True) -> N
     group.add_argument(
         "--server", metavar="HOST:PORT", default=None if own_stack else options.DEFAULT_ADDRESS, help=text
     )
-    group.add_argument("--token", help=f"the server's token; or set {options.TOKEN_VARIABLE}")
+    group.add_argument("--token", help=f"the server's token; {options.TOKEN_VARIABLE} hides it from ps")
     text = "use TLS, trusting this PEM file or else the system's authorities"
     group.add_argument("--tls", nargs="?", const=True, default=False, metavar="FILE", help=text)
     if not own_stack:

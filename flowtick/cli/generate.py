@@ -1,9 +1,13 @@
 """Make images, clips or text, from a prompt or a file of them."""
 
 import argparse
+import contextlib
+import itertools
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowtick.cli import batch
 from flowtick.cli import flags as shared
@@ -20,7 +24,8 @@ _SUFFIXES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help='for the demo model, such as "a red circle"')
-    text = "a .png, .jpg, .webp or .mp4 file (default: out.png or .mp4); several are numbered; tensors go in .npy"
+    text = "a .png, .jpg, .webp or .mp4 file (default: out.png or .mp4, then out2.png and so on)"
+    text += "; several are numbered; tensors go in .npy"
     parser.add_argument("-o", "--output", type=Path, metavar="PATH", help=f"{text}. With --prompts, a folder")
     batch.add_flags(parser)
     shared.add_connection(parser)
@@ -64,7 +69,7 @@ def run(flags: dict[str, Any]) -> None:
             result = _follow(client, parameters)
         for warning in result.warnings:
             say(f"warning: {warning}")
-        _save(result, output)
+        _save(result, output, replaces=flags["output"] is not None)
     except OSError as error:
         raise invalid("output", f"cannot be written ({error}); choose another place") from None
 
@@ -85,24 +90,54 @@ def _follow(client: "Client", parameters: dict[str, Any]) -> "Result":
     raise calls.cut_short()
 
 
-def _save(result: "Result", output: Path) -> None:
-    import numpy as np
-
+def _save(result: "Result", output: Path, replaces: bool) -> None:
+    """Only a name that the user gave `replaces` a file."""
     if result.text is not None:
         print(inert(result.text))
     if result.finish_reason == "length":
         say("warning: the text stopped at --max-tokens")
+    files = _files(result, output.suffix)
+    stem = output.stem if replaces else _claim_stem(output, [file.ending for file in files])
+    for file in files:
+        path = output.with_name(stem + file.ending)
+        file.write(path)
+        say(f"wrote {path}{file.note}")
+
+
+class _File(NamedTuple):
+    # What follows the stem in its name.
+    ending: str
+    write: Callable[[Path], object]
+    note: str = ""
+
+
+def _files(result: "Result", suffix: str) -> list[_File]:
+    import numpy as np
+
     if result.past_key_values:
-        result.save(output)
-        say(f"wrote {output}")
-        return
+        return [_File(suffix, result.save)]
+    files = []
     each = len(result.files) // len(result.seeds)
-    for number, file in enumerate(result.files):
+    for number, data in enumerate(result.files):
         index, frame = divmod(number, each)
-        stem = output.stem + (f"-{index}" if len(result.seeds) > 1 else "")
-        path = output.with_stem(f"{stem}-{frame:0{len(str(each - 1))}}" if each > 1 else stem)
-        path.write_bytes(file)
-        say(f"wrote {path} (seed {result.seeds[index]})")
+        ending = f"-{index}" if len(result.seeds) > 1 else ""
+        if each > 1:
+            ending += f"-{frame:0{len(str(each - 1))}}"
+        files.append(_File(ending + suffix, partial(Path.write_bytes, data=data), f" (seed {result.seeds[index]})"))
     for name in result.tensors:
-        np.save(path := output.with_suffix(f".{name}.npy"), getattr(result, name))
-        say(f"wrote {path}")
+        files.append(_File(f".{name}.npy", partial(np.save, arr=getattr(result, name))))
+    return files
+
+
+def _claim_stem(output: Path, endings: list[str]) -> str:
+    """The first of out, out2, out3 and so on that has none of these files. Two commands never get the same one."""
+    stem = output.stem
+    for number in itertools.count(2):
+        paths = [output.with_name(stem + ending) for ending in endings]
+        with contextlib.suppress(FileExistsError):
+            if not any(map(os.path.lexists, paths)):
+                for path in paths:
+                    path.touch(exist_ok=False)
+                break
+        stem = f"{output.stem}{number}"
+    return stem

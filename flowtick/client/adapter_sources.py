@@ -43,7 +43,8 @@ def from_model(model: Any, alpha: float | None) -> Adapter:
 
 def from_dict(weights: Mapping[str, Any], alpha: float | None) -> Adapter:
     adapter = Adapter(sources.from_dict(weights))
-    _require_scaling(adapter.tensors, alpha)
+    remedy = "give the model itself, as in load_adapter(name, model), or its saved folder"
+    _require_scaling(adapter.tensors, alpha, "a dict of peft's tensors", remedy)
     _set_alpha(adapter, alpha)
     _drop_idle_alphas(adapter.tensors)
     return adapter
@@ -64,7 +65,8 @@ def from_path(path: Path, alpha: float | None) -> Adapter:
 def _from_file(path: Path, alpha: float | None) -> Adapter:
     tensors, metadata = sources.from_file(path)
     adapter = Adapter(tensors)
-    options = _peft_options(path, metadata)
+    options = _peft_options(path, tensors, metadata)
+    _require_config(path, tensors, options, alpha)
     _set_alpha(adapter, alpha)
     if str(options.get("peft_type")).upper() == "LOKR":
         for layer, roles in _by_layer(tensors).items():
@@ -80,14 +82,41 @@ def _from_file(path: Path, alpha: float | None) -> Adapter:
     return adapter
 
 
-def _peft_options(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
-    """peft's config: from diffusers' metadata, or from the file beside the tensors."""
-    saved: str | bytes | None = metadata.get("lora_adapter_metadata")
-    beside = path.with_name("adapter_config.json")
-    if not saved and beside.exists():
-        saved = beside.read_bytes()
-    options = _json_object(saved or "{}", "the adapter's config")
+def _peft_options(path: Path, tensors: Mapping[str, Unread], metadata: Mapping[str, str]) -> dict[str, Any]:
+    """peft's config: from diffusers' metadata, or from the file beside the tensors if that is their own."""
+    if metadata.get("lora_adapter_metadata"):
+        return _parsed_options(metadata["lora_adapter_metadata"])
+    beside = path.with_name(hub.PEFT_CONFIG)
+    has_peft_name = path.name == hub.PEFT_FILE
+    neighbours = {*path.parent.glob("*.safetensors"), *path.parent.glob("adapter_model.*")} - {path}
+    if not beside.exists() or (neighbours and not has_peft_name):
+        return {}
+    options = _parsed_options(beside.read_bytes())
+    layers = _by_layer(tensors).values()
+    downs = [tensors[roles["down"]] for roles in layers if _PEFT_LORA.search(roles.get("down", ""))]
+    fits = peft_config.allows_ranks(options, {down.shape[0] for down in downs if down.shape})
+    if has_peft_name and not fits:
+        problem = f"{beside} has r={quote(options['r'])}, which is not the rank of the tensors beside it"
+        raise invalid("weights", f"{problem}; give the config that was saved with them")
+    # Alone in its folder, peft's file may have been renamed.
+    return options if fits and (has_peft_name or downs or _has_peft_keys(tensors)) else {}
+
+
+def _parsed_options(saved: str | bytes) -> dict[str, Any]:
+    options = _json_object(saved, "the adapter's config")
     return {key.removeprefix("transformer."): value for key, value in options.items()}
+
+
+def _has_peft_keys(tensors: Mapping[str, Unread]) -> bool:
+    return any(key.startswith("base_model.model.") for key in tensors)
+
+
+def _require_config(path: Path, tensors: Mapping[str, Unread], options: Mapping[str, Any], alpha: float | None) -> None:
+    """Other trainers' files mean their rank by a missing alpha. peft's have theirs in the config alone."""
+    has_scaling = options.get("lora_alpha") is not None or options.get("peft_type") not in (None, "LORA")
+    if not has_scaling and (path.name == hub.PEFT_FILE or _has_peft_keys(tensors)):
+        remedy = f"give a folder that holds it as {hub.PEFT_FILE} beside its own {hub.PEFT_CONFIG}"
+        _require_scaling(tensors, alpha, f"{path}, without its config,", remedy)
 
 
 def _json_object(saved: str | bytes, what: str) -> dict[str, Any]:
@@ -106,8 +135,8 @@ def _by_layer(tensors: Mapping[str, Unread]) -> dict[str, dict[str, str]]:
     return layers
 
 
-def _require_scaling(tensors: Mapping[str, Unread], alpha: float | None) -> None:
-    """peft keeps its scaling in its config, so nothing in a dict of its tensors shows that it is missing."""
+def _require_scaling(tensors: Mapping[str, Unread], alpha: float | None, source: str, remedy: str) -> None:
+    """peft keeps its scaling in its config, so nothing in its tensors shows that it is missing."""
 
     def same_layer(layer: str) -> tuple[str | None, str]:
         return adapter_keys.owner(layer), adapter_keys.flattened(adapter_keys.own_name(layer))
@@ -118,14 +147,11 @@ def _require_scaling(tensors: Mapping[str, Unread], alpha: float | None) -> None
         if same_layer(layer) in scaled or layer.startswith(_FROM_A_FILE):
             continue
         if roles.keys() & {"w1", "w1_a"}:
-            problem = f"a dict of peft's LoKr tensors does not hold the scaling of {quote(layer)}"
+            problem = f"{source} does not hold the scaling of the LoKr {quote(layer)}"
             raise invalid("weights", f"{problem}; give the folder that save_pretrained writes")
         if alpha is None and _PEFT_LORA.search(roles.get("down", "")):
-            raise invalid(
-                "alpha",
-                f"a dict of peft's tensors does not hold the lora_alpha of {quote(layer)}; give the model itself, as "
-                "in load_adapter(name, model), or its saved file or folder, or alpha=lora_alpha",
-            )
+            problem = f"{source} does not hold the lora_alpha of {quote(layer)}"
+            raise invalid("alpha", f"{problem}; {remedy}, or give alpha=lora_alpha")
 
 
 def _set_alpha(adapter: Adapter, alpha: float | None) -> None:

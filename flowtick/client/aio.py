@@ -13,11 +13,13 @@ from google.protobuf.empty_pb2 import Empty
 
 from flowtick import v1 as pb
 from flowtick.client import calls, many, uploads
-from flowtick.client.backlog import Backlog, Prompts
+from flowtick.client.backlog import Backlog, Outcome, Prompts
 from flowtick.client.events import Collector, Event
+from flowtick.client.forks import kept_in_forks
 from flowtick.client.request import text
 from flowtick.client.result import Result
 from flowtick.client.scouting import Scouting
+from flowtick.client.session import Session
 from flowtick.errors import Error
 from flowtick.options import DEFAULT_ADDRESS
 from flowtick.service.channels import Peer
@@ -39,7 +41,7 @@ class AsyncClient:
         queue_wait: float = 600.0,
     ) -> None:
         self.address = address
-        self._queue_wait = queue_wait
+        self._session = Session(address, queue_wait)
         self._peer = Peer.of(address, token, tls)
         self._closed = False
         self._uploads: set[Any] = set()
@@ -60,17 +62,17 @@ class AsyncClient:
 
     def stream(self, prompt: str | None = None, **parameters: Unpack[RolloutKeywords]) -> AsyncGenerator[Event, None]:
         """Use with `async for`; `aclose()` cancels the request."""
-        return self._events(calls.Call(None, {"prompt": prompt, **parameters}, self.address, self._queue_wait))
+        return self._events(calls.Call(None, {"prompt": prompt, **parameters}, self._session))
 
     def rollout_many(
         self, prompts: Prompts, concurrency: int = 16, **parameters: Any
     ) -> AsyncGenerator[tuple[int, Result | Error], None]:
-        return many.as_tasks(Backlog(prompts, parameters, concurrency), partial(self._result, "Rollout"))
+        return self._run_backlog("Rollout", Backlog(prompts, parameters, concurrency))
 
     def generate_many(
         self, prompts: Prompts, concurrency: int = 16, **parameters: Any
     ) -> AsyncGenerator[tuple[int, Result | Error], None]:
-        return many.as_tasks(Backlog(prompts, parameters, concurrency), partial(self._result, "Generate"))
+        return self._run_backlog("Generate", Backlog(prompts, parameters, concurrency))
 
     async def scout(
         self,
@@ -96,8 +98,8 @@ class AsyncClient:
     async def check(self, method: str, prompt: str | None = None, **parameters: Any) -> list[str]:
         return list((await self._unary("Check", calls.check(method, {"prompt": prompt, **parameters}))).warnings)
 
-    async def capabilities(self) -> pb.Capabilities:
-        return await self._unary("GetCapabilities", Empty())
+    async def capabilities(self, sampled: bool = False) -> pb.Capabilities:
+        return await self._unary("GetSampledCapabilities" if sampled else "GetCapabilities", Empty())
 
     async def status(self) -> pb.Status:
         return await self._unary("GetStatus", Empty())
@@ -108,7 +110,9 @@ class AsyncClient:
         return await self._upload("LoadAdapter", uploads.adapter(name, weights, alpha, transformer))
 
     async def unload_adapter(self, name: str) -> int:
-        return (await self._unary("UnloadAdapter", pb.UnloadAdapterRequest(name=text("name", name)))).weights_version
+        reply = await self._unary("UnloadAdapter", pb.UnloadAdapterRequest(name=text("name", name)))
+        self._session.note_unload(name)
+        return reply.weights_version
 
     async def update_weights(self, weights: uploads.WeightsSource) -> int:
         return await self._upload("UpdateWeights", uploads.base(weights))
@@ -125,6 +129,8 @@ class AsyncClient:
         return (await self._unary("AbortAll", Empty())).aborted
 
     async def close(self) -> None:
+        if self._session.is_inherited:
+            return
         self._closed = True
         for call in self._uploads:
             call.cancel()
@@ -138,13 +144,14 @@ class AsyncClient:
 
     @cached_property
     def _channel(self) -> Any:
-        return self._peer.open(grpc.aio)
+        return kept_in_forks(self._peer.open(grpc.aio))
 
     @cached_property
     def _stub(self) -> Any:
         return GatewayStub(self._channel)
 
     def _start(self, method: str, request: Any, timeout: float | None = None, metadata: tuple[Any, ...] = ()) -> Any:
+        self._session.check_process()
         try:
             return getattr(self._stub, method)(request, metadata=self._peer.metadata + metadata, timeout=timeout)
         except grpc.aio.UsageError as error:
@@ -152,35 +159,45 @@ class AsyncClient:
 
     async def _unary(self, method: str, request: Any) -> Any:
         try:
-            return await self._start(method, request)
+            reply = await self._start(method, request)
         except grpc.RpcError as failure:
-            raise calls.explain(failure, self.address) from None
+            raise calls.explain(failure, self._session) from None
+        self._session.answered = True
+        return reply
 
     async def _upload(self, method: str, upload: uploads.Upload) -> int:
         # On a blocking channel, whose own thread reads the tensors. An asynchronous one also loses the server's error
         # when that comes in the middle of a write.
+        self._session.check_process()
         if self._closed:
             raise calls.closed(ValueError("it was closed before this call"))
         with upload.blame(), self._peer.open(grpc) as channel:
             call = getattr(GatewayStub(channel), method).future(upload.parts(), metadata=self._peer.metadata)
             self._uploads.add(call)
             try:
-                return (await asyncio.to_thread(call.result)).weights_version
+                reply = await asyncio.to_thread(call.result)
             except grpc.RpcError as failure:
-                raise calls.explain(failure, self.address) from None
+                raise calls.explain(failure, self._session) from None
             except grpc.FutureCancelledError:
                 raise calls.closed(ValueError("it was closed during an upload")) from None
             finally:
                 self._uploads.remove(call)
                 call.cancel()
+        self._session.answered = True
+        self._session.note_upload(upload.header, reply)
+        return reply.weights_version
+
+    def _run_backlog(self, method: str, backlog: Backlog) -> AsyncGenerator[Outcome, None]:
+        return many.as_tasks(backlog, partial(self._result, method, outage=calls.Outage(self._session.queue_wait)))
 
     async def _events(self, call: calls.Call) -> AsyncGenerator[Event, None]:
         while True:
             collector = Collector()
             last = None
-            reply = self._start(call.method, *call.next_try(), call.metadata)
+            reply = kept_in_forks(self._start(call.method, *call.next_try(), call.metadata))
             try:
                 async for message in reply:
+                    call.receive(message)
                     if (event := collector.take(message)) and event.result:
                         last = event  # held until the call has ended, when the server no longer counts it
                     elif event:
@@ -189,13 +206,14 @@ class AsyncClient:
                 await asyncio.sleep(call.back_off(failure))
                 continue
             finally:
-                reply.cancel()
+                if not self._session.is_inherited:
+                    reply.cancel()
             if last:
                 yield last
             return
 
-    async def _result(self, method: str, parameters: Mapping[str, Any]) -> Result:
-        call = calls.Call(method, parameters, self.address, self._queue_wait)
+    async def _result(self, method: str, parameters: Mapping[str, Any], outage: calls.Outage | None = None) -> Result:
+        call = calls.Call(method, parameters, self._session, outage)
         async with contextlib.aclosing(self._events(call)) as events:
             async for event in events:
                 if event.result:

@@ -1,7 +1,9 @@
 """The blocking client."""
 
+import atexit
 import os
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any, Self, Unpack
@@ -11,11 +13,13 @@ from google.protobuf.empty_pb2 import Empty
 
 from flowtick import v1 as pb
 from flowtick.client import calls, many, uploads
-from flowtick.client.backlog import Backlog, Prompts
+from flowtick.client.backlog import Backlog, Outcome, Prompts
 from flowtick.client.events import Collector, Event
+from flowtick.client.forks import kept_in_forks
 from flowtick.client.request import text
 from flowtick.client.result import Result
 from flowtick.client.scouting import Scouting
+from flowtick.client.session import Session
 from flowtick.errors import Error
 from flowtick.options import DEFAULT_ADDRESS
 from flowtick.service.channels import Peer
@@ -40,6 +44,7 @@ class Stream(Iterator[Event]):
     """A request's events. The request starts when the first is read; closing or dropping this cancels it."""
 
     def __init__(self, stub: GatewayStub, peer: Peer, call: calls.Call) -> None:
+        self._session = call.session
         self._switch = _Switch()
         # The generator holds no reference to this object, so both go as soon as the caller lets go.
         self._events = self._read(stub, peer, call, self._switch)
@@ -50,9 +55,11 @@ class Stream(Iterator[Event]):
             collector = Collector()
             last = None
             request, timeout = call.next_try()
-            switch.reply = reply = _start(getattr(stub, call.method), request, peer, timeout, call.metadata)
+            method = getattr(stub, call.method)
+            switch.reply = reply = kept_in_forks(_start(method, request, peer, call.session, timeout, call.metadata))
             try:
                 for message in () if switch.off.is_set() else reply:
+                    call.receive(message)
                     if (event := collector.take(message)) and event.result:
                         last = event  # held until the call has ended, when the server no longer counts it
                     elif event:
@@ -64,12 +71,14 @@ class Stream(Iterator[Event]):
                     switch.off.wait(call.back_off(failure))
                 continue
             finally:
-                reply.cancel()
+                if not call.session.is_inherited:
+                    reply.cancel()
             if last:
                 yield last
             return
 
     def __next__(self) -> Event:
+        self._session.check_process()
         return next(self._events)
 
     def result(self) -> Result:
@@ -83,7 +92,8 @@ class Stream(Iterator[Event]):
         raise calls.cut_short()
 
     def close(self) -> None:
-        self._switch.cancel()
+        if not self._session.is_inherited:
+            self._switch.cancel()
 
     def __enter__(self) -> Self:
         return self
@@ -92,11 +102,19 @@ class Stream(Iterator[Event]):
         self.close()
 
 
-def _start(method: Any, request: Any, peer: Peer, timeout: float | None = None, metadata: tuple[Any, ...] = ()) -> Any:
+def _start(
+    method: Any,
+    request: Any,
+    peer: Peer,
+    session: Session,
+    timeout: float | None = None,
+    metadata: tuple[Any, ...] = (),
+) -> Any:
+    session.check_process()
     try:
         return method(request, metadata=peer.metadata + metadata, timeout=timeout)
     except grpc.RpcError as failure:
-        raise calls.explain(failure, peer.address) from None
+        raise calls.explain(failure, session) from None
     except ValueError as error:
         raise calls.closed(error) from None
 
@@ -105,7 +123,8 @@ class Client:
     """A connection to a gateway, safe to share between threads. Every failure raises `flowtick.Error`.
 
     `token` defaults to FLOWTICK_TOKEN. `tls` is True for the system's authorities, or the path of a PEM file.
-    While the server's queue is full, a request tries again for up to `queue_wait` seconds.
+    While the server's queue is full, a request tries again for up to `queue_wait` seconds. A list of prompts waits as
+    long for a server that restarts.
     """
 
     def __init__(
@@ -116,10 +135,11 @@ class Client:
         queue_wait: float = 600.0,
     ) -> None:
         self.address = address
-        self._queue_wait = queue_wait
+        self._session = Session(address, queue_wait)
         self._peer = Peer.of(address, token, tls)
-        self._channel = self._peer.open(grpc)
+        self._channel = kept_in_forks(self._peer.open(grpc))
         self._stub = GatewayStub(self._channel)
+        _open_clients.add(self)
 
     def generate(self, prompt: str | None = None, **parameters: Unpack[GenerateKeywords]) -> Result:
         """Images, text or both."""
@@ -147,15 +167,21 @@ class Client:
         """Each prompt's index and its result or error, as they finish. Closing or dropping this cancels the rest.
 
         A prompt is a string, or a dict of parameters that win over `parameters`. The requests start at once, and a
-        list's go on while you do other work. Any other iterable is read as results are.
+        list's go on while you do other work. Any other iterable is read as results are. They wait while the stack
+        sleeps or restarts, each within its `timeout`.
         """
-        return many.on_threads(Backlog(prompts, parameters, concurrency), partial(self._stream, "Rollout"))
+        return self.run_backlog("Rollout", Backlog(prompts, parameters, concurrency), self._session.queue_wait)
 
     def generate_many(
         self, prompts: Prompts, concurrency: int = 16, **parameters: Any
     ) -> Generator[tuple[int, Result | Error], None, None]:
         """As `rollout_many`."""
-        return many.on_threads(Backlog(prompts, parameters, concurrency), partial(self._stream, "Generate"))
+        return self.run_backlog("Generate", Backlog(prompts, parameters, concurrency), self._session.queue_wait)
+
+    def run_backlog(self, method: str, backlog: Backlog, patience: float) -> Generator[Outcome, None, None]:
+        """For a batch job, which must see a restart. The requests wait `patience` seconds for a server that is gone."""
+        self._session.check_process()
+        return many.on_threads(backlog, partial(self._stream, method, outage=calls.Outage(patience)), self._session)
 
     def scout(
         self,
@@ -180,15 +206,14 @@ class Client:
 
     def check(self, method: str, prompt: str | None = None, **parameters: Any) -> list[str]:
         """Raise what the gateway would for this call of `method`, or return its warnings. Nothing runs."""
-        return list(
-            _start(self._stub.Check, calls.check(method, {"prompt": prompt, **parameters}), self._peer).warnings
-        )
+        return list(self._unary(self._stub.Check, calls.check(method, {"prompt": prompt, **parameters})).warnings)
 
-    def capabilities(self) -> pb.Capabilities:
-        return _start(self._stub.GetCapabilities, Empty(), self._peer)
+    def capabilities(self, sampled: bool = False) -> pb.Capabilities:
+        """`sampled` adds the fingerprints by which flowtick 0.1 named the model."""
+        return self._unary(self._stub.GetSampledCapabilities if sampled else self._stub.GetCapabilities, Empty())
 
     def status(self) -> pb.Status:
-        return _start(self._stub.GetStatus, Empty(), self._peer)
+        return self._unary(self._stub.GetStatus, Empty())
 
     def load_adapter(
         self, name: str, weights: uploads.WeightsSource, alpha: float | None = None, *, transformer: str | None = None
@@ -202,8 +227,9 @@ class Client:
         return self._upload(self._stub.LoadAdapter, uploads.adapter(name, weights, alpha, transformer))
 
     def unload_adapter(self, name: str) -> int:
-        request = pb.UnloadAdapterRequest(name=text("name", name))
-        return _start(self._stub.UnloadAdapter, request, self._peer).weights_version
+        reply = self._unary(self._stub.UnloadAdapter, pb.UnloadAdapterRequest(name=text("name", name)))
+        self._session.note_unload(name)
+        return reply.weights_version
 
     def update_weights(self, weights: uploads.WeightsSource) -> int:
         """Replace some or all of the transformer's weights, and return the new weights version."""
@@ -212,21 +238,22 @@ class Client:
     def sleep(self, suspend: bool = False) -> None:
         """Wait for the requests in flight, then free the GPUs. Weights can still be updated.
 
-        With `suspend` those requests pause instead, and go on after `wake` with the adapters that they began with.
+        With `suspend` those requests pause instead, and go on after `wake` with the weights that they began with.
         """
-        _start(self._stub.Suspend if suspend else self._stub.Sleep, Empty(), self._peer)
+        self._unary(self._stub.Suspend if suspend else self._stub.Sleep, Empty())
 
     def wake(self) -> None:
-        _start(self._stub.Wake, Empty(), self._peer)
+        self._unary(self._stub.Wake, Empty())
 
     def abort_all(self, tag: str | None = None) -> int:
         """End every caller's requests with ABORTED, or only those with this `tag`. Returns how many there were."""
         if tag is not None:
-            return _start(self._stub.AbortTagged, pb.AbortTaggedRequest(tag=text("tag", tag)), self._peer).aborted
-        return _start(self._stub.AbortAll, Empty(), self._peer).aborted
+            return self._unary(self._stub.AbortTagged, pb.AbortTaggedRequest(tag=text("tag", tag))).aborted
+        return self._unary(self._stub.AbortAll, Empty()).aborted
 
     def close(self) -> None:
-        self._channel.close()
+        if not self._session.is_inherited:
+            self._channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -234,9 +261,27 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _stream(self, method: str | None, parameters: Mapping[str, Any]) -> Stream:
-        return Stream(self._stub, self._peer, calls.Call(method, parameters, self.address, self._queue_wait))
+    def _stream(self, method: str | None, parameters: Mapping[str, Any], outage: calls.Outage | None = None) -> Stream:
+        return Stream(self._stub, self._peer, calls.Call(method, parameters, self._session, outage))
+
+    def _unary(self, method: Any, request: Any) -> Any:
+        reply = _start(method, request, self._peer, self._session)
+        self._session.answered = True
+        return reply
 
     def _upload(self, method: Any, upload: uploads.Upload) -> int:
         with upload.blame():
-            return _start(method, upload.parts(), self._peer).weights_version
+            reply = self._unary(method, upload.parts())
+        self._session.note_upload(upload.header, reply)
+        return reply.weights_version
+
+
+_open_clients = weakref.WeakSet[Client]()
+
+
+@atexit.register
+def _close_all() -> None:
+    """End the calls in flight, so that none of gRPC's threads is at work while Python is torn down."""
+    many.end_all()
+    for client in list(_open_clients):
+        client.close()

@@ -12,7 +12,7 @@ from flowtick.errors import Error, invalid, quote
 from flowtick.protocol.parameters import BULKY, FIELDS, PLURALS, Role, given, keywords, with_role
 
 _SETTINGS = with_role(Role.ENCODING, Role.IMAGE, Role.EXPLORING, Role.TEXT_GENERATION, Role.WEIGHTS)
-_TAKEN = {*_SETTINGS, "negative_prompt", "num_outputs_per_prompt", "seed", "extra_args"}
+_TAKEN = {*_SETTINGS, "negative_prompt", "num_outputs_per_prompt", "seed", "extra_args", "metadata"}
 _TAKEN -= {*BULKY, "adapter_version", "adapter_versions"}
 
 

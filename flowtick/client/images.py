@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from flowtick.errors import invalid, quote
-from flowtick.media import images
+from flowtick.media import colour, images
 from flowtick.protocol import tensors
 
 _CHANNELS = (1, 2, 3, 4)
@@ -45,12 +45,16 @@ def _png(image: Image.Image) -> bytes:
     image.load()
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = images.orientation(image)
-    if image.mode not in _PNG_MODES and image.mode.startswith(("I", "F")):
+    profile = image.info.get("icc_profile")
+    if image.mode == "CMYK":  # which a PNG cannot hold
+        image = colour.in_srgb(image, profile)
+        profile = None
+    elif image.mode not in _PNG_MODES and image.mode.startswith(("I", "F")):
         image = images.eight_bits(image)
     elif image.mode not in _PNG_MODES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     file = io.BytesIO()
-    image.save(file, "PNG", compress_level=1, exif=exif)
+    image.save(file, "PNG", compress_level=1, exif=exif, icc_profile=profile)
     return file.getvalue()
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
@@ -11,6 +12,7 @@ import grpc
 
 from flowtick.client.backlog import Backlog, Outcome
 from flowtick.client.result import Result
+from flowtick.client.session import Session
 from flowtick.errors import Error
 
 
@@ -19,8 +21,10 @@ class Request(Protocol):
     def close(self) -> None: ...
 
 
-def on_threads(backlog: Backlog, make: Callable[[dict[str, Any]], Request]) -> Generator[Outcome, None, None]:
-    outcomes: Generator[Any, None, None] = _Threads(backlog, make).outcomes()
+def on_threads(
+    backlog: Backlog, make: Callable[[dict[str, Any]], Request], session: Session
+) -> Generator[Outcome, None, None]:
+    outcomes: Generator[Any, None, None] = _Threads(backlog, make, session).outcomes()
     next(outcomes)  # which starts the requests; from here on, closing or dropping it cancels them
     return outcomes
 
@@ -32,11 +36,13 @@ def as_tasks(
 
 
 class _Threads:
-    def __init__(self, backlog: Backlog, make: Callable[[dict[str, Any]], Request]) -> None:
+    def __init__(self, backlog: Backlog, make: Callable[[dict[str, Any]], Request], session: Session) -> None:
+        self._session = session
         self._backlog = backlog
         self._make = make
         self._changed = threading.Condition()
-        self._running: set[Request] = set()
+        self._running: dict[Request, threading.Thread] = {}
+        _lists.add(self)
 
     def outcomes(self) -> Generator[Outcome | None, None, None]:
         backlog = self._backlog
@@ -45,6 +51,7 @@ class _Threads:
                 self._start_more()
             yield None
             while True:
+                self._session.check_process()
                 with self._changed:
                     self._start_more()
                     self._changed.wait_for(lambda: backlog.unread or not backlog.running)
@@ -53,10 +60,18 @@ class _Threads:
                     outcome = backlog.read()
                 yield outcome
         finally:
-            with self._changed:
-                backlog.close()
-                for request in self._running:
-                    request.close()
+            self.cancel()
+
+    def cancel(self) -> list[threading.Thread]:
+        """Returns the threads that are about to end."""
+        # In a fork, or while Python is torn down, the lock may be held by a thread that is gone.
+        if self._session.is_inherited or sys.is_finalizing():
+            return []
+        with self._changed:
+            self._backlog.close()
+            for request in self._running:
+                request.close()
+            return list(self._running.values())
 
     def _start_more(self) -> None:
         while taken := self._backlog.take():
@@ -66,8 +81,9 @@ class _Threads:
                 except Exception as error:
                     self._backlog.finish(index, error)
                     continue
-                self._running.add(request)
-                threading.Thread(target=self._run, args=(index, request), name="flowtick", daemon=True).start()
+                thread = threading.Thread(target=self._run, args=(index, request), name="flowtick", daemon=True)
+                self._running[request] = thread
+                thread.start()
 
     def _run(self, index: int, request: Request) -> None:
         outcome: Result | Exception
@@ -76,11 +92,21 @@ class _Threads:
         except Exception as error:
             outcome = error
         with self._changed:
-            self._running.remove(request)
+            del self._running[request]
             self._backlog.finish(index, outcome)
             self._changed.notify()
             if self._backlog.runs_ahead:
                 self._start_more()
+
+
+_lists = weakref.WeakSet[_Threads]()
+
+
+def end_all() -> None:
+    """Cancel every list of this process, and wait for its threads."""
+    for running in list(_lists):
+        for thread in running.cancel():
+            thread.join()
 
 
 class _Tasks:

@@ -34,6 +34,15 @@ def require_plain_lora(config: Mapping[str, Any]) -> None:
             raise invalid("weights", f"were trained with {option}, which cannot be applied; {_MERGE}")
 
 
+def allows_ranks(config: Mapping[str, Any], ranks: Iterable[int]) -> bool:
+    """Whether a LoRA of these ranks can have been saved with this config."""
+    if "r" not in config or str(config.get("peft_type", "LORA")).upper() != "LORA":
+        return True
+    patterns = config.get("rank_pattern")
+    allowed = [config["r"], *(patterns.values() if isinstance(patterns, Mapping) else ())]
+    return all(rank in allowed for rank in ranks)
+
+
 def copy_alphas(config: Mapping[str, Any], layers: Iterable[str], lora: pb.LoraConfig) -> None:
     """Give each layer in `lora` the alpha that peft gave it."""
     if config.get("lora_alpha") is not None:

@@ -101,8 +101,10 @@ def _weight_files(folder: Path, part: str) -> list[Path]:
     try:
         return Checkpoint(folder.name, folder).weight_files(part)
     except Error as error:
-        remedy = str(error).partition(": ")[2].replace("choose with --variant", "give the file itself")
-        raise invalid("weights", remedy) from None
+        if error.field == "variant":
+            problem = f"{folder / part} has its weights only in several variants"
+            raise invalid("weights", f"{problem}; give the file itself") from None
+        raise invalid("weights", error.problem) from None
 
 
 def _path(weights: Any) -> Path:

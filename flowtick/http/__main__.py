@@ -27,6 +27,8 @@ async def main(flags: dict[str, Any]) -> None:
     callers = GatewayOptions.pick(flags)
     # The weaker token first: that is the one which the gateway is shown.
     tokens = [token for token in (callers.generate_token, serving.token) if token]
+    if not tokens:
+        server.require_loopback(serving)
     guard = Guard(tokens, [serving.host, *HttpOptions.pick(flags).names()])
     gateway = Gateway(flags["gateway"], tokens[0] if tokens else None, flags["gateway_ca"])
     app = web.Application(middlewares=[errors.answer_errors, guard.check])
@@ -44,8 +46,6 @@ async def main(flags: dict[str, Any]) -> None:
     tls = server.tls_context(serving)
     socket = server.listenable(serving.host, serving.port)
     address = channels.join(serving.host, socket.getsockname()[1])
-    if not tokens:
-        server.warn_if_open(serving.host, address)
     stop = server.stop_signals(serving)
     await web.SockSite(runner, socket, ssl_context=tls, backlog=1024).start()
     print(process.READY + address, flush=True)

@@ -42,6 +42,9 @@ def describe(served: pb.Capabilities) -> dict[str, Any]:
     mask_defaults = {}
     if "mask_image" in served.parameters:
         mask_defaults["strength"] = parameters.inpainting_strength(served)
+    unguided_defaults = {}
+    if served.HasField("guidance"):
+        unguided_defaults[served.guidance.scale] = served.guidance.above
     rule = served.input_images
     return {
         "model": served.model,
@@ -59,6 +62,7 @@ def describe(served: pb.Capabilities) -> dict[str, Any]:
         "parameters": taken,
         "edit_defaults": parameters.keywords(rule.defaults),
         "mask_defaults": mask_defaults,
+        "unguided_defaults": unguided_defaults,
         "rollout_defaults": rollout_defaults,
         "limits": dict(sorted(served.limits.items())),
     }

@@ -40,7 +40,7 @@ def renamed(error: Error, names: Mapping[str, str]) -> Error:
     name = names[error.field]
     # "size: width must be …" says which half of it is at fault.
     kept = f"{error.field} " if name == "size" else ""
-    return Error(f"{name}: {kept}{str(error).removeprefix(f'{error.field}: ')}", error.code, name, error.retry_after)
+    return Error(f"{name}: {kept}{error.problem}", error.code, name, error.retry_after)
 
 
 @web.middleware

@@ -28,7 +28,7 @@ _NO_EFFECT = {
 }
 # Who the caller's own user is. It is not kept.
 _IDENTITY = ("user", "safety_identifier")
-_NOT_TEXT = ("n", "stream", "partial_images", "output_compression", "store", "metadata", "extra_body")
+_NOT_TEXT = ("n", "stream", "partial_images", "output_compression", "store", "alpha_mask", "extra_body")
 _HTTP_ONLY = ("model", "size", "output_format", "response_format", *_NOT_TEXT, *_NO_EFFECT, *_IDENTITY)
 _FILES = ("image", "images", "mask", "mask_image")
 
@@ -45,11 +45,11 @@ class Order:
     model: str = ""
     # OpenAI's kind of mask, which is transparent where the image is to change.
     mask: bytes | None = None
+    # Whether the transparent part of a lone image is its mask, as it is for OpenAI.
+    alpha_mask: bool = True
     output_format: str = "png"
     # A JPEG's or a WebP's quality, where that is not the denoiser's own.
     quality: int | None = None
-    # Whether the files hold the prompt and the settings.
-    metadata: bool = False
     # The fields that carry each file: "b64_json", "url", or both.
     carriers: tuple[str, ...] = ("b64_json",)
     stream: bool = False
@@ -60,7 +60,7 @@ class Order:
     @property
     def converts(self) -> bool:
         """Whether the HTTP server makes the files from the denoiser's PNGs."""
-        return self.output_format in ("jpeg", "webp") and (self.metadata or self.quality is not None)
+        return self.output_format in ("jpeg", "webp") and self.quality is not None
 
     def set(self, name: str, value: Any, source: str) -> None:
         if name in self.parameters:
@@ -175,7 +175,7 @@ def _read_size(order: Order, size: str) -> None:
 
 def _read_format(order: Order, given: dict[str, Any], served: pb.Capabilities) -> None:
     order.output_format = _choice("output_format", given.get("output_format", "png"), output_formats(served))
-    order.metadata = _switch("metadata", given.get("metadata", False))
+    _switch("metadata", given.get("metadata", False))
     if "output_compression" in given:
         quality = _whole("output_compression", given["output_compression"], 100)
         if order.output_format in ("jpeg", "webp"):
@@ -232,6 +232,7 @@ def _read_files(order: Order, given: dict[str, Any]) -> None:
             order.set("image", [uploads.file(name, file) for file in files], name)
     if not order.parameters.get("image"):
         raise invalid("image", "is missing; upload the image to edit, or call /v1/images/generations")
+    order.alpha_mask = _switch("alpha_mask", given.get("alpha_mask", True))
     if "mask_image" in given:
         order.set("mask_image", uploads.file("mask_image", given["mask_image"]), "mask_image")
     if "mask" in given:

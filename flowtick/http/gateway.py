@@ -14,6 +14,7 @@ from flowtick import v1 as pb
 from flowtick.client import calls
 from flowtick.client.events import Collector
 from flowtick.client.result import Result
+from flowtick.client.session import Session
 from flowtick.errors import Error, is_transport_failure, unavailable
 from flowtick.http.memory import Share
 from flowtick.service.channels import FIXED_WINDOWS, Peer
@@ -49,7 +50,7 @@ class Gateway:
 
     def prepare(self, parameters: dict[str, Any]) -> calls.Call:
         """A rollout, if any parameter belongs to one. A full queue is not waited for: the caller gets a 429."""
-        return calls.Call(None, parameters, self.address, queue_wait=0)
+        return calls.Call(None, parameters, Session(self.address, queue_wait=0))
 
     async def check(self, call: calls.Call) -> None:
         """Raise the gateway's refusal of a call, if it has one."""

@@ -49,7 +49,7 @@ class Guard:
         """A site can point its own name at this server, and its pages then count as ours. They never have a token."""
         name = _hostname(f"//{request.host}")
         if name not in self._names and not _is_address(name):
-            remedy = "use its IP address or localhost, list the name in --http-hosts, or set --token"
+            remedy = "use its IP address or localhost, list the name in --http-hosts, or set FLOWTICK_TOKEN"
             raise _forbidden("Host", f"this server does not answer to {quote(request.host)}; {remedy}")
 
     def _check_site(self, request: web.Request) -> None:

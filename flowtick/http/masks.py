@@ -37,7 +37,7 @@ async def apply(order: Order, served: pb.Capabilities, share: Share, lanes: Lane
     if order.mask is not None:
         field = "mask"
         file = order.mask
-    elif "mask_image" not in order.parameters and len(order.parameters.get("image", [])) == 1:
+    elif order.alpha_mask and "mask_image" not in order.parameters and len(order.parameters.get("image", [])) == 1:
         field = order.names["image"]
         file = order.parameters["image"][0]
     else:

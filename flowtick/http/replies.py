@@ -13,10 +13,9 @@ from PIL import Image
 from flowtick import v1 as pb
 from flowtick.client.result import Result
 from flowtick.errors import invalid
-from flowtick.http import files
 from flowtick.http.fields import OWN, Order
 from flowtick.http.gateway import Reply
-from flowtick.media import lossy
+from flowtick.media import lossy, png
 from flowtick.protocol.parameters import DELIVERY
 
 # A multiple of 3, so that the pieces' base64 joins up.
@@ -88,10 +87,20 @@ def finish(order: Order, reply: Reply, served: pb.Capabilities) -> Finished:
         shared = _looks(first.size, first.mode == "RGBA", order.output_format)
         lossy.check_size(order.output_format, first.height, first.width)
     warnings = [*order.warnings, *result.warnings]
-    for place, file in reply.files.items():
-        reply.files[place] = files.finish(file, order, warnings)
+    if order.converts:
+        for place, file in reply.files.items():
+            reply.files[place] = _convert(file, order, warnings)
+    if "image" in order.parameters and "mask_image" in served.parameters:
+        shared["masked"] = "mask_image" in order.parameters
     shared["warnings"] = list(dict.fromkeys(warnings))
     return Finished(order, reply, shared | _what_ran(result, served))
+
+
+def _convert(file: io.BytesIO, order: Order, warnings: list[str]) -> io.BytesIO:
+    """A PNG as a JPEG or a WebP, with any settings that it holds."""
+    image = Image.open(file)
+    quality = lossy.QUALITY if order.quality is None else order.quality
+    return io.BytesIO(lossy.encode(image, order.output_format, warnings, quality, image.info.get(png.KEYWORD, "")))
 
 
 def partial(kind: str, order: Order, preview: pb.Preview, index: int) -> Iterator[bytes]:
@@ -101,7 +110,7 @@ def partial(kind: str, order: Order, preview: pb.Preview, index: int) -> Iterato
     output_format = "png"
     if order.output_format in ("jpeg", "webp"):
         output_format = order.output_format
-        file = files.convert(file, order, [])
+        file = _convert(file, order, [])
     fields = {
         "partial_image_index": index,
         "index": preview.output,

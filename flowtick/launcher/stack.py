@@ -5,10 +5,10 @@ import contextlib
 import dataclasses
 import os
 import secrets
+import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, wait
 from pathlib import Path
 from typing import Any, Self
@@ -19,8 +19,8 @@ import flowtick
 from flowtick import options
 from flowtick.checkpoint import Checkpoint, hub, is_hub_name
 from flowtick.device import gpus
-from flowtick.errors import Error, did_you_mean, invalid, quote
-from flowtick.launcher import ray
+from flowtick.errors import did_you_mean, invalid
+from flowtick.launcher import ray, start_adapters
 from flowtick.launcher.child import Command
 from flowtick.launcher.supervisor import LocalSupervisor, Supervisor, announce
 from flowtick.service import server
@@ -36,7 +36,7 @@ def serve(model: str | os.PathLike[str] = "demo", **flags: Any) -> "Stack":
 
 
 class Stack:
-    """Running services. Closing it, or the end of this process by any means, stops them."""
+    """Running services. Closing it, or the end of this process by any means, stops them. A fork leaves them alone."""
 
     def __init__(self, flags: dict[str, Any]) -> None:
         known = [field.name for group in options.SERVE.values() for field in dataclasses.fields(group)]
@@ -55,8 +55,7 @@ class Stack:
         self._http = options.HttpOptions.pick(flags)
         self._check_http()
         self._default_flags = _default_flags(options.DefaultOptions.pick(flags))
-        sources = options.AdapterOptions.pick(flags).sources()
-        adapters = {name: _find_adapter(name, source) for name, source in sources.items()}
+        adapters = start_adapters.find(options.AdapterOptions.pick(flags))
         # The HTTP server's HOST:PORT, given `http_port`.
         self.http_address: str | None = None
         self._http_server: LocalSupervisor | None = None
@@ -64,26 +63,31 @@ class Stack:
         self._gateway: LocalSupervisor | None = None
         self._closing = contextlib.ExitStack()
         self._publishing = threading.Lock()
+        self._pid = os.getpid()
         atexit.register(self.close)
         try:
-            self._folder = Path(self._closing.enter_context(tempfile.TemporaryDirectory(prefix="flowtick-")))
-            # The stages of a cluster listen beyond loopback, so they get a token even if callers need none.
-            stage_token = self._serving.token or (secrets.token_urlsafe() if self._layout.ray else "")
+            # Not a TemporaryDirectory, which a fork of this process would delete as it exits.
+            self._folder = Path(tempfile.mkdtemp(prefix="flowtick-"))
+            self._closing.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            # Only the gateway has it, so no one else can call the stages past its checks.
+            stage_token = secrets.token_urlsafe()
             self._start_stages(stage_token)
             self._keep_published()
-            loopback = bool(adapters or self._default_flags) or self._http.http_port is not None
+            keeps_state = bool(flags.get("state_dir"))
+            loopback = bool(adapters or keeps_state or self._default_flags) or self._http.http_port is not None
             gateway = self._gateway_command(stage_token, loopback)
             self._gateway = LocalSupervisor(gateway, lambda: None, same_port=True, first_flags=["--stages-are-up"])
-            self._closing.callback(self._gateway.stop, signal.SIGINT)
+            self._closing.callback(self._gateway.stop)
             self.address = self._gateway.ready.result()
             if self._default_flags:
                 with flowtick.Client(self._gateway_on_loopback(), self._serving.token) as client:
                     client.capabilities()  # which raises if the model does not take the defaults
-            if adapters:
-                self._load(adapters)
+            if adapters or keeps_state:
+                with flowtick.Client(self._gateway_on_loopback(), self._serving.token) as client:
+                    start_adapters.load(client, adapters, self._state_dir() if keeps_state else None)
             if self._http.http_port is not None:
                 self._http_server = LocalSupervisor(self._http_command(), lambda: None, same_port=True)
-                self._closing.callback(self._http_server.stop, signal.SIGINT)
+                self._closing.callback(self._http_server.stop)
                 self.http_address = self._http_server.ready.result()
         except BaseException:
             self.close()
@@ -91,6 +95,8 @@ class Stack:
 
     def drain(self) -> None:
         """Refuse new requests, and wait for those in flight, for up to `drain_timeout`."""
+        if os.getpid() != self._pid:
+            return
         entrances = [supervisor for supervisor in (self._http_server, self._gateway) if supervisor]
         for supervisor in entrances:
             supervisor.signal(signal.SIGTERM)
@@ -99,7 +105,8 @@ class Stack:
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        self._closing.close()
+        if os.getpid() == self._pid:
+            self._closing.close()
 
     def __enter__(self) -> Self:
         return self
@@ -190,12 +197,6 @@ class Stack:
         (flag,) = self._gateway.restart_flags
         return f"127.0.0.1:{flag.removeprefix('--loopback-port=')}"
 
-    def _load(self, adapters: dict[str, Any]) -> None:
-        with flowtick.Client(self._gateway_on_loopback(), self._serving.token) as client:
-            for name, weights in adapters.items():
-                with _naming_adapter(name):
-                    client.load_adapter(name, weights)
-
     def _check_http(self) -> None:
         port = self._http.http_port
         if port is None and self._http.http_hosts:
@@ -250,24 +251,6 @@ def _default_flags(chosen: options.DefaultOptions) -> list[str]:
     return defaults.as_flags(defaults.read(chosen.default))
 
 
-def _find_adapter(name: str, source: Any) -> Any:
-    """Its weights, on this machine. A bad source is refused here, before a model is loaded."""
-    from flowtick.client import uploads  # which imports NumPy
-
-    with _naming_adapter(name):
-        weights = hub.adapter(source) if isinstance(source, str) else source
-        uploads.adapter(name, weights, None)
-    return weights
-
-
-@contextlib.contextmanager
-def _naming_adapter(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise Error(f"adapter: {quote(name)}: {error}", error.code, "adapter") from None
-
-
 def _waves(commands: list[Command], on_gpus: bool) -> list[list[int]]:
     """Which stages start together. A denoiser sizes its budgets by its GPU's free memory, so it follows the others."""
     on_gpu = [index for index, command in enumerate(commands) if on_gpus and "--device=cpu" not in command.flags]
@@ -278,5 +261,5 @@ def _waves(commands: list[Command], on_gpus: bool) -> list[list[int]]:
 
 
 def _cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0))
     return min(psutil.cpu_count(logical=False) or allowed, allowed)

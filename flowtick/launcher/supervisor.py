@@ -56,9 +56,10 @@ class LocalSupervisor:
         self.restart_flags = self.child.restart_flags
         threading.Thread(target=self._supervise, name=f"flowtick-{self.role}", daemon=True).start()
 
-    def stop(self, number: int = signal.SIGKILL, patience: float = 5.0) -> None:
-        self.signal(number)
-        self.child.wait(patience)
+    def stop(self) -> None:
+        """No service has anything to save, and a gateway that said goodbye would have its clients print that."""
+        self.signal(signal.SIGKILL)
+        self.child.process.wait()
 
     def signal(self, number: int) -> None:
         """Ask it to end, for good."""

@@ -8,9 +8,10 @@ import zlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from flowtick.errors import invalid
+from flowtick.media import colour
 from flowtick.protocol.parameters import IMAGE_FORMATS
 
 # What turns an image upright, by its EXIF orientation. From 5 on, the sides change places.
@@ -30,7 +31,11 @@ _KEPT_BYTES = 8
 _PASSING_BYTES = 13
 # For a model that has no limit of its own. No panorama comes near this ratio of sides.
 MAX_ASPECT = 200
-_REMEDY = "give a whole PNG, JPEG, WebP, AVIF, TIFF, BMP or GIF file"
+_REMEDY = "give a whole PNG, JPEG, WebP, AVIF, HEIC, TIFF, BMP or GIF file"
+# What follows the first four bytes of a file in HEVC's kind of HEIF, as phones write it.
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypheim", b"ftypheis", b"ftyphevc", b"ftyphevx")
+# Pillow would take a PNG for damaged if its colour profile is over 1 MiB, as a printer's or a display's may be.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 * 2**20)
 
 
 def size_of(file: bytes, name: str, field: str = "image") -> tuple[int, int]:
@@ -41,6 +46,11 @@ def size_of(file: bytes, name: str, field: str = "image") -> tuple[int, int]:
         return image.size
 
 
+def has_damaged_profile(file: bytes) -> bool:
+    with opened(file, "image", "the file cannot be read") as image:
+        return colour.is_damaged(image.info.get("icc_profile"))
+
+
 def decoded_bytes(sizes: Sequence[tuple[int, int]]) -> int:
     """The most memory that it takes to decode images of these sizes, one after another, and to keep them."""
     pixels = [width * height for width, height in sizes]
@@ -48,10 +58,12 @@ def decoded_bytes(sizes: Sequence[tuple[int, int]]) -> int:
 
 
 def decode(file: bytes, name: str, field: str = "image") -> Image.Image:
-    """The image, upright and in RGBA. Of an animation, it is the first frame."""
+    """The image, upright and in sRGB with alpha. Of an animation, it is the first frame."""
     with opened(file, field, f"{name} cannot be decoded") as image:
         turn = _TURNS.get(_file_orientation(image, file))
-        rgba = eight_bits(image).convert("RGBA")
+        # A mask's values are amounts, and no colours.
+        profile = image.info.get("icc_profile") if field == "image" else None
+        rgba = colour.in_srgb(eight_bits(image), profile)
     return rgba if turn is None else rgba.transpose(turn)
 
 
@@ -94,9 +106,10 @@ def orientation(image: Image.Image) -> int:
 @contextlib.contextmanager
 def opened(file: bytes, field: str, problem: str) -> Iterator[Image.Image]:
     """The file, with only its header read. Damage that shows within the block is reported as that `problem`."""
+    formats = _heic_formats(field, problem) if file[4:12] in _HEIC_BRANDS else IMAGE_FORMATS
     try:
         with python_warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(file), formats=IMAGE_FORMATS)
+            image = Image.open(io.BytesIO(file), formats=formats)
         with image:
             yield image
     except Image.DecompressionBombError:
@@ -105,6 +118,16 @@ def opened(file: bytes, field: str, problem: str) -> Iterator[Image.Image]:
         raise invalid(field, f"{problem}; {_REMEDY}") from None
     except DAMAGE as error:
         raise invalid(field, f"{problem} ({error}); {_REMEDY}") from None
+
+
+def _heic_formats(field: str, problem: str) -> tuple[str, ...]:
+    try:
+        import pillow_heif
+    except ImportError:
+        remedy = "install flowtick's `heic` extra where the stack runs, or give a JPEG"
+        raise invalid(field, f"{problem}: a HEIC file needs pillow-heif; {remedy}") from None
+    pillow_heif.register_heif_opener()
+    return ("HEIF",)
 
 
 def _file_orientation(image: Image.Image, file: bytes) -> int:

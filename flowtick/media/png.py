@@ -1,7 +1,8 @@
-"""PNG files that carry the settings which reproduce them."""
+"""PNG files, which may carry the settings which reproduce them."""
 
 import io
 import json
+import zlib
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -10,6 +11,9 @@ from PIL import Image, PngImagePlugin
 from flowtick.protocol.parameters import IMAGE_FORMATS
 
 KEYWORD = "flowtick"
+MARK = b"tEXtSoftware\0flowtick"
+# The signature and the IHDR chunk.
+_HEADER_BYTES = 33
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _LAST_CHUNK = b"\0\0\0\0IEND\xaeB`\x82"
 
@@ -22,6 +26,17 @@ def encode(pixels: np.ndarray, settings: dict[str, Any] | None = None) -> bytes:
         info.add_text(KEYWORD, json.dumps(settings, sort_keys=True))
     Image.fromarray(pixels).save(file, "PNG", pnginfo=info, compress_level=3)
     return file.getvalue()
+
+
+def signed(file: bytes) -> bytes:
+    """The file with a text chunk which says that flowtick wrote it, and nothing else."""
+    length = (len(MARK) - len(b"tEXt")).to_bytes(4)
+    return file[:_HEADER_BYTES] + length + MARK + zlib.crc32(MARK).to_bytes(4) + file[_HEADER_BYTES:]
+
+
+def settings_of(file: bytes) -> dict[str, Any] | None:
+    with Image.open(io.BytesIO(file), formats=["PNG"]) as image:
+        return json.loads(image.info.get(KEYWORD, "null"))
 
 
 def decode(file: bytes) -> Image.Image:

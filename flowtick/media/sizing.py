@@ -1,5 +1,6 @@
 """The size at which a model reads an input image. Each family's authors compute it in a way of their own."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -24,6 +25,16 @@ def nearest(size: Size, pixels: int, multiple: int) -> Size:
     ratio = size[0] / size[1]
     width = math.sqrt(pixels * ratio)
     return to_multiple(width, multiple), to_multiple(width / ratio, multiple)
+
+
+def truest(size: Size, pixels: int, multiple: int) -> Size:
+    """Scale to the area, and round each side up or down, whichever keeps the proportions best."""
+    ratio = size[0] / size[1]
+    width = math.sqrt(pixels * ratio)
+    candidates = [nearest(size, pixels, multiple)]  # first, so that it wins a tie
+    for across, along in itertools.product((math.floor, math.ceil), repeat=2):
+        candidates.append((to_multiple(width, multiple, across), to_multiple(width / ratio, multiple, along)))
+    return min(candidates, key=lambda candidate: stretch(size, candidate))
 
 
 def bounded(size: Size, least_pixels: int, most_pixels: int, multiple: int) -> Size:

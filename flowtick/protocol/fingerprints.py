@@ -12,6 +12,11 @@ def of(digests: Mapping[str, str]) -> str:
     return hashlib.sha256(json.dumps(sorted(digests.items())).encode()).hexdigest()[:32]
 
 
+def is_sampled(fingerprint: object) -> bool:
+    """Whether a stored fingerprint is one of flowtick 0.1, which a denoiser works out only when it is asked to."""
+    return isinstance(fingerprint, str) and len(fingerprint) == 16
+
+
 def of_model(served: pb.Capabilities) -> list[str]:
     """Every fingerprint by which a stored file may name the model: today's first, and then the sampled ones."""
     return [served.fingerprint, served.sampled_fingerprint, *served.earlier_sampled_fingerprints]

@@ -123,6 +123,7 @@ TABLE = {
     "lora_scales": Field(Role.WEIGHTS),
     "adapter_version": Field(Role.WEIGHTS, universal=True),
     "adapter_versions": Field(Role.WEIGHTS, universal=True),
+    "metadata": Field(Role.DELIVERY, _PIXELS, universal=True),
     "timeout": Field(Role.DELIVERY, _EVERY, universal=True),
     "progress": Field(Role.DELIVERY, _EVERY, universal=True),
     "preview_every": Field(Role.DELIVERY),
@@ -147,6 +148,8 @@ DELIVERY = with_role(Role.DELIVERY)
 TEXT_GENERATION = with_role(Role.TEXT_GENERATION)
 # Pillow's names. Its other readers are for rare formats, and some decode as they open a file, or start a program.
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
+# The values of `output_type` that ask for files.
+FILE_TYPES = ("png", "jpeg", "webp", "mp4")
 SDE_TYPES = ("sde", "cps", "dance_sde")
 # Every flow model has these. A checkpoint's own scheduler may add "unipc", which is then its default.
 SOLVERS = ("euler", "dpm2")

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import sys
 from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD = -1
@@ -41,5 +40,6 @@ def reuse_message_buffers() -> None:
 
 
 def _mallopt(setting: int, value: int) -> None:
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)  # musl has none
+    if mallopt:
         mallopt(setting, value)

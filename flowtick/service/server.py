@@ -18,7 +18,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from flowtick.errors import Error, invalid
-from flowtick.options import ServerOptions
+from flowtick.options import TOKEN_VARIABLE, ServerOptions
 from flowtick.service import channels
 from flowtick.service.logs import log
 from flowtick.service.process import READY, RESTART_WITH
@@ -85,6 +85,8 @@ def listenable(host: str, port: int, field: str = "port") -> socket.socket:
 
 def check(options: ServerOptions) -> grpc.ServerCredentials | None:
     """Find what would stop the server from starting, before a model is loaded. Returns its TLS credentials."""
+    if not options.token:
+        require_loopback(options)
     listenable(options.host, options.port).close()
     if options.tls_cert is None or options.tls_key is None:
         return None
@@ -106,11 +108,24 @@ def tls_context(options: ServerOptions) -> ssl.SSLContext | None:
     return context
 
 
-def warn_if_open(host: str, address: str) -> None:
+def require_loopback(options: ServerOptions) -> None:
     """For a server without a token."""
-    with listenable(host, 0) as probe:
-        if not ipaddress.ip_address(probe.getsockname()[0]).is_loopback:
-            log("warning", "anyone who can reach this address can use it; set --token", address=address)
+    if options.published is None:
+        with listenable(options.host, 0) as probe:
+            host = probe.getsockname()[0]
+    else:  # in Docker's form, where a port alone is published on every address
+        host = options.published.rpartition(":")[0].strip("[]")
+    if options.published == "none" or _is_loopback(host):
+        return
+    problem = f"is needed at {options.published or options.host}, or anyone who can reach that could use the server"
+    raise invalid("token", f"{problem}; set {TOKEN_VARIABLE} to a secret, such as the output of `openssl rand -hex 24`")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def stop_signals(options: ServerOptions) -> asyncio.Queue[float]:
@@ -131,7 +146,8 @@ async def serve(
 ) -> None:
     """Serve until SIGINT, or until SIGTERM and the end of the calls in flight."""
     limit = ("grpc.max_receive_message_length", min(max_request_bytes, 2**31 - 1))
-    server = grpc.aio.server(interceptors=[_Guard(options.token, limited)], options=(*_OPTIONS, limit, *more_options))
+    settings = dict([*_OPTIONS, limit, *more_options])
+    server = grpc.aio.server(interceptors=[_Guard(options.token, limited)], options=list(settings.items()))
     checks = health.aio.HealthServicer()
     service.register(server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -143,8 +159,6 @@ async def serve(
     if loopback_port is not None:
         listenable("127.0.0.1", loopback_port, "loopback_port").close()
         print(f"{RESTART_WITH}--loopback-port={server.add_insecure_port(f'127.0.0.1:{loopback_port}')}", flush=True)
-    if not options.token:
-        warn_if_open(options.host, address)
 
     stop = stop_signals(options)
     await _set_health(checks, service, False)
@@ -216,12 +230,12 @@ class _Guard(grpc.aio.ServerInterceptor):
 
 
 async def _forbid(*_: Any) -> None:
-    message = "token: the generate token cannot change weights, sleep or abort; use the server's --token"
+    message = "token: the generate token cannot change weights, sleep or abort; use the server's main token"
     raise Error(message, grpc.StatusCode.PERMISSION_DENIED, "token")
 
 
 async def _deny(*_: Any) -> None:
-    remedy = "pass the server's token as --token, token= or FLOWTICK_TOKEN"
+    remedy = "give the server's token in FLOWTICK_TOKEN, or as token="
     raise Error(f"token: missing or wrong; {remedy}", grpc.StatusCode.UNAUTHENTICATED, "token")
 
 

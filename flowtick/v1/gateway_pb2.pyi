@@ -172,13 +172,23 @@ class WeightsVersion(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
+    TENSORS_FIELD_NUMBER: builtins.int
     weights_version: builtins.int
+    history: builtins.str
+    """After an upload, as in Result. A result with another history did not run on this upload or on any that followed it."""
+    @property
+    def tensors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """After UpdateWeights: the checkpoint's names for the tensors that it replaced."""
+
     def __init__(
         self,
         *,
         weights_version: builtins.int = ...,
+        history: builtins.str = ...,
+        tensors: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["history", b"history", "tensors", b"tensors", "weights_version", b"weights_version"]) -> None: ...
 
 global___WeightsVersion = WeightsVersion
 

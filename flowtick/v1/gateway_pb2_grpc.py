@@ -71,6 +71,11 @@ class GatewayStub(object):
                 request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
                 response_deserializer=flowtick_dot_v1_dot_status__pb2.Capabilities.FromString,
                 _registered_method=True)
+        self.GetSampledCapabilities = channel.unary_unary(
+                '/flowtick.v1.Gateway/GetSampledCapabilities',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=flowtick_dot_v1_dot_status__pb2.Capabilities.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/flowtick.v1.Gateway/GetStatus',
                 request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
@@ -161,6 +166,13 @@ class GatewayServicer(object):
 
     def GetCapabilities(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSampledCapabilities(self, request, context):
+        """With the sampled fingerprints, by which flowtick 0.1 named a model. The first call reads the checkpoint's folder.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -258,6 +270,11 @@ def add_GatewayServicer_to_server(servicer, server):
             ),
             'GetCapabilities': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCapabilities,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=flowtick_dot_v1_dot_status__pb2.Capabilities.SerializeToString,
+            ),
+            'GetSampledCapabilities': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSampledCapabilities,
                     request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                     response_serializer=flowtick_dot_v1_dot_status__pb2.Capabilities.SerializeToString,
             ),
@@ -470,6 +487,33 @@ class Gateway(object):
             request,
             target,
             '/flowtick.v1.Gateway/GetCapabilities',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            flowtick_dot_v1_dot_status__pb2.Capabilities.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSampledCapabilities(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/flowtick.v1.Gateway/GetSampledCapabilities',
             google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             flowtick_dot_v1_dot_status__pb2.Capabilities.FromString,
             options,

@@ -63,6 +63,12 @@ class GatewayStub:
         flowtick.v1.status_pb2.Capabilities,
     ]
 
+    GetSampledCapabilities: grpc.UnaryUnaryMultiCallable[
+        google.protobuf.empty_pb2.Empty,
+        flowtick.v1.status_pb2.Capabilities,
+    ]
+    """With the sampled fingerprints, by which flowtick 0.1 named a model. The first call reads the checkpoint's folder."""
+
     GetStatus: grpc.UnaryUnaryMultiCallable[
         google.protobuf.empty_pb2.Empty,
         flowtick.v1.status_pb2.Status,
@@ -159,6 +165,12 @@ class GatewayAsyncStub:
         google.protobuf.empty_pb2.Empty,
         flowtick.v1.status_pb2.Capabilities,
     ]
+
+    GetSampledCapabilities: grpc.aio.UnaryUnaryMultiCallable[
+        google.protobuf.empty_pb2.Empty,
+        flowtick.v1.status_pb2.Capabilities,
+    ]
+    """With the sampled fingerprints, by which flowtick 0.1 named a model. The first call reads the checkpoint's folder."""
 
     GetStatus: grpc.aio.UnaryUnaryMultiCallable[
         google.protobuf.empty_pb2.Empty,
@@ -268,6 +280,14 @@ class GatewayServicer(metaclass=abc.ABCMeta):
         request: google.protobuf.empty_pb2.Empty,
         context: _ServicerContext,
     ) -> typing.Union[flowtick.v1.status_pb2.Capabilities, collections.abc.Awaitable[flowtick.v1.status_pb2.Capabilities]]: ...
+
+    @abc.abstractmethod
+    def GetSampledCapabilities(
+        self,
+        request: google.protobuf.empty_pb2.Empty,
+        context: _ServicerContext,
+    ) -> typing.Union[flowtick.v1.status_pb2.Capabilities, collections.abc.Awaitable[flowtick.v1.status_pb2.Capabilities]]:
+        """With the sampled fingerprints, by which flowtick 0.1 named a model. The first call reads the checkpoint's folder."""
 
     @abc.abstractmethod
     def GetStatus(

@@ -62,6 +62,8 @@ class GenerateKeywords(TypedDict, total=False):
     """One seed for each output, in place of seed. (repeated int64)"""
     output_type: Any
     """"png", "jpeg", "webp" or "mp4" (Image events), "pil" or "np" (the pixels tensor), or "latent" (the latents tensor). (string)"""
+    metadata: Any
+    """Put the prompt and the settings into each image or clip file, where anyone who gets the file can read them. (bool)"""
     strength: Any
     """How much of `image` to change: the share of the schedule that runs, above 0 and up to 1. With a mask, 1 by default. (double)"""
     mask_image: Any
@@ -103,7 +105,7 @@ class GenerateKeywords(TypedDict, total=False):
     text_logprobs: Any
     """Return the tokens that were generated, and their log-probs. (bool)"""
     image: Any
-    """Input images, each a PNG, JPEG, WebP, AVIF, TIFF, BMP or GIF file. (repeated bytes)"""
+    """Input images, each a PNG, JPEG, WebP, AVIF, HEIC, TIFF, BMP or GIF file. (repeated bytes)"""
     resolution: Any
     """The side of a square with the area at which an editing model reads each `image`. It also sets the default output size. (int32)"""
     img_cfg_scale: Any

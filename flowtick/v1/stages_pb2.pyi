@@ -315,7 +315,9 @@ class StageState(google.protobuf.message.Message):
     def lost_adapters(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
     def kept(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """The adapter's name for each update that has been replaced, and that a request may still ask for by its version."""
+        """The adapter's name for each update that has been replaced, and that a request may still ask for by its version.
+        The name is empty for one that only a request in flight needs.
+        """
 
     def __init__(
         self,
@@ -340,14 +342,18 @@ class DescribeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WHOLE_STATE_FIELD_NUMBER: builtins.int
+    SAMPLED_FIELD_NUMBER: builtins.int
     whole_state: builtins.bool
     """Whether to include the state's base and lost_base, which may name thousands of tensors."""
+    sampled: builtins.bool
+    """Whether a denoiser is to include its sampled fingerprints, which it reads once."""
     def __init__(
         self,
         *,
         whole_state: builtins.bool = ...,
+        sampled: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["whole_state", b"whole_state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["sampled", b"sampled", "whole_state", b"whole_state"]) -> None: ...
 
 global___DescribeRequest = DescribeRequest
 

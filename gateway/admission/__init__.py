@@ -29,6 +29,11 @@ class Admitted:
     # Whether the thinker answers the job, in place of a denoiser.
     for_thinker: bool = False
 
+    @property
+    def needs_weights(self) -> bool:
+        """Whether adapters and weight updates bear on it."""
+        return self.job.method != "encode" and not self.for_thinker
+
 
 def admit(
     method: str, request: pb.Request, pipeline: pb.Capabilities, thinker: pb.Capabilities | None, limits: Limits
@@ -100,6 +105,7 @@ def _admit(method: str, asked: pb.Request, capabilities: pb.Capabilities, limits
     fields.check_supported(method, asked, capabilities)
     fields.check_ranges(asked, capabilities, limits)
     sizes = images.measure(asked, capabilities, limits)
+    warnings += images.profile_warnings(asked)
     asked, of_cache = caches.check(asked, capabilities)
     warnings += of_cache
     job = pb.Job(method=method, request=without(asked, *EMBEDDINGS))

@@ -7,6 +7,9 @@ from flowtick.media.sizing import Size
 from flowtick.options import Limits
 from flowtick.protocol.parameters import EMBEDDINGS, given
 
+# At a small size, rounding each side by itself can stretch an image by more than this.
+_MOST_STRETCH = 1.05
+
 
 def measure(asked: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> list[Size]:
     """The size of each input image, upright. Images and a mask that are past a limit are refused."""
@@ -33,6 +36,11 @@ def measure(asked: pb.Request, capabilities: pb.Capabilities, limits: Limits) ->
             raise invalid(field, f"{name} is {width}×{height}; scale it up until each side is at least {rule.min_side}")
         sizes.append((width, height))
     return sizes[: len(asked.image)]
+
+
+def profile_warnings(asked: pb.Request) -> list[str]:
+    damaged = [index for index, file in enumerate(asked.image) if images.has_damaged_profile(file)]
+    return [f"image {index} has a damaged colour profile, and was read as sRGB" for index in damaged]
 
 
 def check(method: str, asked: pb.Request, capabilities: pb.Capabilities) -> None:
@@ -108,6 +116,8 @@ def _default_size(request: pb.Request, size: Size, capabilities: pb.Capabilities
     if not pixels or ((chosen.height or chosen.width) and not request.resolution):
         pixels = defaults.height * defaults.width or pixels
     width, height = _scaled(size, pixels, capabilities)
+    if rule.redraws and sizing.stretch(size, (width, height)) > _MOST_STRETCH:
+        width, height = sizing.truest(size, pixels, _multiple(capabilities))
     longest = capabilities.max_side
     if longest and max(width, height) > longest:  # a panorama, which must still fit the model's positions
         shrink = longest / max(width, height)

@@ -10,7 +10,16 @@ from flowtick.errors import invalid
 from flowtick.media import lossy, mp4
 from flowtick.options import Limits
 from flowtick.protocol import parameters, tensors
-from flowtick.protocol.parameters import NEGATIVE, OUTPUTS, given, latent_shape, start_step, stop_step, wanted
+from flowtick.protocol.parameters import (
+    FILE_TYPES,
+    NEGATIVE,
+    OUTPUTS,
+    given,
+    latent_shape,
+    start_step,
+    stop_step,
+    wanted,
+)
 from gateway.admission import window
 from gateway.admission.prompts import finite_floats
 
@@ -74,6 +83,8 @@ def idle_settings(method: str, asked: pb.Request, request: pb.Request, guided: b
     warnings = []
     if asked.HasField("tail_steps") and window.idle_tail(request):
         warnings.append("tail_steps has no effect: no more steps than that follow the window")
+    if asked.metadata and request.output_type not in FILE_TYPES:
+        warnings.append(f"metadata has no effect on output_type={request.output_type}; ask for a file, such as png")
     unmade = set(OUTPUTS) - wanted(request, method)
     if absent := [name for name in asked.outputs if name in unmade or (name.startswith(NEGATIVE) and not guided)]:
         warnings.append(f"outputs names {', '.join(absent)}, which this request does not make")

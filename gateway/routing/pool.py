@@ -73,6 +73,9 @@ class Lease:
         """Hold this while so many bytes travel to or from the replica."""
         return self.replica.sending if size > _BULKY_BYTES else contextlib.nullcontext()
 
+    def room_for_files(self, size: int) -> contextlib.AbstractAsyncContextManager[None]:
+        return self.replica.room_for_files(size) if size > _BULKY_BYTES else contextlib.nullcontext()
+
     def release(self) -> None:
         """The model is done with the job, though a slow caller may still be reading its result."""
         self.running = False
@@ -314,7 +317,7 @@ class Pool:
         while True:
             # One that is draining for an update is on its way to fitting: waiting for it has no time limit.
             replicas = await self._until(lambda: self.usable() or None)
-            fitting = [replica for replica in replicas if replica.description and fits(replica.description.state)]
+            fitting = [replica for replica in replicas if replica.takes_jobs(fits)]
             free = [replica for replica in fitting if half is None or replica.half in (None, half)]
             if free:
                 # A half stays together, and so leaves another replica to the other half.

@@ -1,8 +1,7 @@
-"""A job on the denoise services: its weights are pinned, its events passed on, and its KV cache handed over."""
+"""A job on the denoisers: it runs on its pinned weights, its events are passed on, and its KV cache handed over."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
 from typing import Any
 
 import grpc
@@ -13,24 +12,28 @@ from flowtick.protocol import tensors
 from flowtick.protocol.parameters import without
 from gateway.budget import Charge
 from gateway.routing.pool import Lease, Pool
+from gateway.weights.pins import Pin
 from gateway.weights.updates import Updates
 
 Send = Callable[[pb.Event], Awaitable[None]]
 
 
-class _WeightsChanged(Exception):
-    """Between a denoiser's taking a job and a preparer's."""
-
-
 class Relay:
     def __init__(
-        self, updates: Updates, charge: Charge, send: Send, thought: str = "", placed: Callable[[], None] = lambda: None
+        self,
+        updates: Updates,
+        charge: Charge,
+        send: Send,
+        thought: str = "",
+        placed: Callable[[], None] = lambda: None,
+        pin: Pin | None = None,
     ) -> None:
         """`thought` is the thinker's text, which the caller has had, and which still stands after a restart.
 
-        `placed` is called once the replicas that will finish the job have taken it, with its weights.
+        `placed` is called once the replicas that will finish the job have taken it. A thinker's job has no `pin`.
         """
         self._placed = placed
+        self._pin = pin
         self._updates = updates
         self._charge = charge
         self._send = send
@@ -38,35 +41,35 @@ class Relay:
         self._forwarded = False
 
     async def run(self, pool: Pool, job: pb.Job, work: int) -> pb.Result:
-        async def attempt(lease: Lease) -> pb.Result:
-            result = self._pin_weights(job) if pool.takes_updates else pb.Result()
-            call = await lease.start("Run", job, self._charge.inputs)
-            if lease.accepted:
-                self._placed()
-            await self._start_afresh()
-            result.MergeFrom(await self._read(call, lease, self._forward))
-            return result
+        result = self._name_weights(job)
 
-        fits = partial(self._fits, job) if pool.takes_updates else awake
-        return await pool.run(attempt, fits, work, job.request_id)
+        async def attempt(lease: Lease) -> pb.Result:
+            with self._waiting_again_on_failure():
+                call = await lease.start("Run", job, self._charge.inputs)
+                if lease.accepted:
+                    self._note_placed()
+                await self._start_afresh()
+                return await self._read(call, lease, self._forward)
+
+        result.MergeFrom(await pool.run(attempt, self._fits, work, job.request_id))
+        return result
 
     async def hand_over(self, preparers: Pool, denoisers: Pool, job: pb.Job, work: int) -> pb.Result:
         """Run the prepare phase on one replica, and the rest on another.
 
         The denoiser is called first, and keeps the job's weights until the cache has come.
         """
+        result = self._name_weights(job)
 
         async def attempt(lease: Lease) -> pb.Result:
-            result = self._pin_weights(job)
-            call = await lease.open("Resume", pb.ResumePart(job=_without_conditioning(job)), 0)
-            prepared = await self._prepare(preparers, job, lease) if lease.accepted else pb.Result()
-            denoised = await self._read(call, lease, self._forward)
-            result.MergeFrom(_combined(prepared, denoised))
-            return result
+            with self._waiting_again_on_failure():
+                call = await lease.open("Resume", pb.ResumePart(job=_without_conditioning(job)), 0)
+                prepared = await self._prepare(preparers, job, lease) if lease.accepted else pb.Result()
+                denoised = await self._read(call, lease, self._forward)
+            return _combined(prepared, denoised)
 
-        while True:
-            with contextlib.suppress(_WeightsChanged):
-                return await denoisers.run(attempt, partial(self._fits, job), work, job.request_id)
+        result.MergeFrom(await denoisers.run(attempt, self._fits, work, job.request_id))
+        return result
 
     async def _prepare(self, preparers: Pool, job: pb.Job, denoiser: Lease) -> pb.Result:
         """Pipe a preparer's cache into the denoiser's call, a piece at a time."""
@@ -78,20 +81,19 @@ class Relay:
                 await self._forward(event)
 
         async def attempt(lease: Lease) -> pb.Result:
-            if self._updates.key(job.request) != job.weights:
-                raise _WeightsChanged
-            with _returning_kv(job.request):
-                call = await lease.start("Run", job, self._charge.inputs)
-            if lease.accepted:
-                self._placed()
-            await self._start_afresh()
-            try:
-                return await self._read(call, lease, deliver)
-            except grpc.aio.AioRpcError:
-                await denoiser.write(pb.ResumePart(restart=pb.Restart()))
-                raise
+            with self._waiting_again_on_failure():
+                with _returning_kv(job.request):
+                    call = await lease.start("Run", job, self._charge.inputs)
+                if lease.accepted:
+                    self._note_placed()
+                await self._start_afresh()
+                try:
+                    return await self._read(call, lease, deliver)
+                except grpc.aio.AioRpcError:
+                    await denoiser.write(pb.ResumePart(restart=pb.Restart()))
+                    raise
 
-        prepared = await preparers.run(attempt, partial(self._fits, job), 1, job.request_id)
+        prepared = await preparers.run(attempt, self._fits, 1, job.request_id)
         await denoiser.write(pb.ResumePart(metadata=prepared.kv_metadata))
         return prepared
 
@@ -121,25 +123,45 @@ class Relay:
         if self._thought:
             await self._send(pb.Event(text=self._thought))
 
-    def _fits(self, job: pb.Job, held: pb.StageState) -> bool:
-        key = self._updates.key(job.request)
-        has_adapters = {*key.adapter_ids} <= {*held.adapters.values(), *held.kept}
-        return awake(held) and held.base_id == key.base_id and has_adapters
+    def _note_placed(self) -> None:
+        self._placed()
+        if self._pin:
+            self._pin.waits = False
 
-    def _pin_weights(self, job: pb.Job) -> pb.Result:
-        """Returns the part of the result that names them."""
+    @contextlib.contextmanager
+    def _waiting_again_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError:
+            if self._pin:
+                self._pin.waits = True
+            raise
+
+    def _fits(self, held: pb.StageState) -> bool:
+        pin = self._pin
+        if pin is None:
+            return awake(held)
+        self._updates.check_whole(pin)
+        has_adapters = {*pin.adapters} <= {*held.adapters.values(), *held.kept}
+        return awake(held) and held.base_id == pin.state.base_id and has_adapters
+
+    def _name_weights(self, job: pb.Job) -> pb.Result:
+        """Tell the job its weights. Returns the part of the result that names them."""
+        pin = self._pin
+        if pin is None:
+            return pb.Result()
         updates = self._updates
-        job.weights.CopyFrom(updates.key(job.request))
-        job.weights_version = updates.state.weights_version
-        result = pb.Result(weights_version=job.weights_version)
-        versions = [updates.version_of(update) for update in job.weights.adapter_ids]
+        job.weights.CopyFrom(pin.key)
+        job.weights_version = pin.state.weights_version
+        result = pb.Result(weights_version=job.weights_version, history=updates.history)
+        versions = [updates.version_of(update) for update in pin.adapters]
         if job.request.adapter:
             result.adapter_version = versions[0]
         else:
             result.adapter_versions[:] = versions
         if job.request.return_kv:
             result.kv_metadata.fingerprint = job.fingerprint
-            result.kv_metadata.weights = updates.digest(job.request)
+            result.kv_metadata.weights = updates.digest(job.request, pin)
         return result
 
 

@@ -1,13 +1,15 @@
 """One stage process, as the gateway sees it: what it last said of itself, and bringing it to the stack's state."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
 
 from flowtick import v1 as pb
 from flowtick.errors import Error, is_transport_failure
+from flowtick.protocol import fingerprints
 from flowtick.service.channels import Peer
 from flowtick.service.logs import log
 from gateway.routing.retry import Death, Half
@@ -16,6 +18,8 @@ from gateway.weights.transfer import Transfer
 from gateway.weights.update_file import Damaged, Reader
 
 _DESCRIBE_TIMEOUT = 3.0
+# Large input files may take this share of an encoder's budget.
+_FILES_SHARE = 8
 
 
 class Replica:
@@ -34,10 +38,16 @@ class Replica:
         # Why it could not take on the stack's state.
         self.sync_error: Error | None = None
         self._syncing: asyncio.Task[None] | None = None
+        # Whether it is finishing its jobs to take on another state. It turns new ones away until then.
+        self.draining = False
         # The store's revision that it last took on.
         self.revision = -1
         # Large jobs and embeddings travel one at a time: until it has arrived, each is in memory three times.
         self.sending = asyncio.Lock()
+        # The bytes of the input files that an encoder holds, and the turn of the next job that brings some.
+        self._file_bytes = 0
+        self._files_left = asyncio.Event()
+        self._next_files = asyncio.Lock()
         # The work that it was sent and has not finished, and the calls that are open.
         self.load = 0
         self.calls = 0
@@ -59,12 +69,30 @@ class Replica:
     def call(self, method: str, request: Any, timeout: float | None = None) -> Any:
         return getattr(self._stub, method)(request, metadata=self._metadata, timeout=timeout)
 
+    @contextlib.asynccontextmanager
+    async def room_for_files(self, size: int) -> AsyncIterator[None]:
+        """Hold this while an encoder has a job's input files. Files that wait here are in the gateway's budget."""
+        async with self._next_files:
+            while self._file_bytes and self._file_bytes + size > self._most_file_bytes():
+                self._files_left.clear()
+                await self._files_left.wait()
+            self._file_bytes += size
+        try:
+            yield
+        finally:
+            self._file_bytes -= size
+            self._files_left.set()
+
+    def _most_file_bytes(self) -> float:
+        return self.description.status.counters["memory_budget"] / _FILES_SHARE if self.description else 0
+
     def lose(self, failure: Any) -> None:
         self.description = None
         self.silence = "does not answer" if is_transport_failure(failure) else str(Error.from_wire(failure))
 
     async def describe(self) -> None:
-        asked = pb.DescribeRequest(whole_state=self._store.may_inherit)
+        store = self._store
+        asked = pb.DescribeRequest(whole_state=store.may_inherit, sampled=fingerprints.is_sampled(store.fingerprint))
         try:
             self.description = await self.call("Describe", asked, _DESCRIBE_TIMEOUT)
         except grpc.RpcError as failure:
@@ -81,6 +109,9 @@ class Replica:
             state.kept,
         )
         return same and set(held.pending) <= set(state.pending)
+
+    def takes_jobs(self, fits: Callable[[pb.StageState], bool]) -> bool:
+        return self.description is not None and fits(self.description.state) and not self.draining
 
     def must_drain(self, state: pb.StageState) -> bool:
         """Whether it can take on the state only when it has no jobs."""
@@ -120,7 +151,9 @@ class Replica:
         try:
             while self.description is not None and not self.holds(wanted()):
                 revision = self._store.revision
-                if await self._offer(wanted()):
+                state = wanted()
+                self.draining = self.must_drain(state)
+                if await self._offer(state):
                     self.sync_error = None
                     await self.describe()
                     self.revision = revision
@@ -132,6 +165,7 @@ class Replica:
             await self.describe()
         finally:
             self._syncing = None
+            self.draining = False
             self._changed()
 
     async def _offer(self, state: pb.StageState) -> bool:

@@ -8,7 +8,7 @@ import grpc
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid
 from flowtick.protocol import fingerprints
-from gateway.routing.pool import Pool
+from gateway.routing.pool import Lease, Pool
 from gateway.weights.store import Store
 
 _START_INTERVAL = 0.05
@@ -52,6 +52,12 @@ class Stages:
             self._capabilities = served
         return self._capabilities
 
+    async def read_sampled_fingerprints(self) -> None:
+        """Add them to the capabilities, for a caller that holds something which flowtick 0.1 made."""
+        await _add_sampled_fingerprints(self.denoisers, await self.capabilities())
+        if self.thinkers.discovery.targets:
+            await _add_sampled_fingerprints(self.thinkers, await self.thinkers.capabilities())
+
     async def require_start(self, patience: float) -> None:
         """Return once the stack is ready. Raise if a pool cannot be, or does not answer for `patience` seconds."""
         deadline = asyncio.get_running_loop().time() + patience
@@ -77,6 +83,16 @@ class Stages:
         if description.outline != denoiser.outline or _contradicts(description, denoiser):
             return "serves another model than the denoisers; start every stage from the same files"
         return ""
+
+
+async def _add_sampled_fingerprints(pool: Pool, served: pb.Capabilities) -> None:
+    async def attempt(lease: Lease) -> pb.Description:
+        return await lease.replica.call("Describe", pb.DescribeRequest(sampled=True))
+
+    if not served.sampled_fingerprint:
+        theirs = (await pool.run(attempt, lambda _: True, 0, "sampled fingerprints")).capabilities
+        served.sampled_fingerprint = theirs.sampled_fingerprint
+        served.earlier_sampled_fingerprints[:] = theirs.earlier_sampled_fingerprints
 
 
 def _contradicts(description: pb.Description, denoiser: pb.Description) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import json
 import os
@@ -19,15 +20,21 @@ from google.protobuf import json_format
 
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid, quote
+from flowtick.options import START_ADAPTERS_FILE
 from flowtick.protocol import fingerprints
 from flowtick.service.logs import log
-from gateway.weights.update_file import Damaged, Reader
+from gateway.weights.pins import Pin, Pins
+from gateway.weights.update_file import Damaged, Reader, owners_alone
 
 # Format 1 has no "updates" and no "crc32". Formats 1 and 2 hold the model's sampled fingerprint.
+# Any format may lack "history".
 FORMAT = 3
 _UPDATE_ID = re.compile(r"[0-9a-f]{32}")
 _DOWN_FACTOR = re.compile(r"lora[_.](A|down)\b")
+# What a state folder holds.
+_NAMES = ("lock", "state.json", "state.json.new", "updates", START_ADAPTERS_FILE)
 _SAVE_INTERVAL = 1.0
+_PLACING_INTERVAL = 0.005
 # Cleaners of temporary folders delete what has not been used for days.
 _TOUCH_INTERVAL = 3600.0
 _LOST = "was lost when the gateway restarted without the --state-dir that held it"
@@ -61,7 +68,14 @@ class Store:
         self.folder = folder
         self.durable = durable
         self.state = pb.StageState()
+        # Names this line of states. A client that meets another one knows that the weights it sent are gone.
+        self.history = uuid.uuid4().hex
+        # Of the updates that the state names, and of those in `_retired`.
         self.records: dict[str, Record] = {}
+        self.pins = Pins()
+        # Updates that the state has dropped, and that a request in flight still needs.
+        self._retired: set[str] = set()
+        self._has_met = False
         # The fingerprint of the denoisers that the updates belong to; empty while there are none.
         self.fingerprint = ""
         # Rises with each change of `state`.
@@ -78,6 +92,7 @@ class Store:
         try:
             self._claim()
             self._open()
+            self._close_to_others()
         except filelock.Timeout:
             raise invalid("state_dir", f"another gateway uses {folder}; give each its own") from None
         except OSError as error:
@@ -104,9 +119,20 @@ class Store:
         newest = max(held, key=lambda state: state.weights_version, default=pb.StageState())
         if self.may_inherit and newest.weights_version:
             self._inherit(newest)
-        if self.records and self.fingerprint != served.fingerprint:
+        if self.fingerprint != served.fingerprint and _updates(self.state):
             self.fingerprint = served.fingerprint
             self._outdated = True
+        if not self._has_met and self.state.asleep and not any(state.asleep for state in held):
+            self._wake()
+        self._has_met = True
+
+    def _wake(self) -> None:
+        """A sleep ends with the denoisers that slept: whoever would have woken them went down too."""
+        self.state = copy.deepcopy(self.state)
+        self.state.asleep = False
+        self.state.suspended = False
+        self.revision += 1
+        self._outdated = True
 
     def _inherit(self, held: pb.StageState) -> None:
         """Go on from an earlier gateway's state, with every update as lost: no request may run as if without them."""
@@ -125,36 +151,44 @@ class Store:
         self._outdated = True
 
     def servable(self) -> pb.StageState:
-        """The state for denoisers to hold: without the damaged updates, which no one can send them."""
+        """The state for denoisers to hold: with what earlier requests still need, and without the damaged updates."""
         state = self.state
-        base = {name: update for name, update in state.base.items() if update not in self.damaged}
+        next_up = self.pins.oldest_waiting() or state
+        base = {name: update for name, update in next_up.base.items() if update not in self.damaged}
+        is_whole = len(base) == len(next_up.base)
+        kept = dict.fromkeys(self.pins.adapters() & self._retired, "") | dict(state.kept)
+        later_bases = {*state.base.values(), *self.pins.base_updates()} - set(base.values())
         return pb.StageState(
             weights_version=state.weights_version,
-            base_id=state.base_id if len(base) == len(state.base) else f"{state.base_id} but for {len(base)} tensors",
+            base_id=next_up.base_id if is_whole else f"{next_up.base_id} but for {len(base)} tensors",
             base=base,
             adapters={name: update for name, update in state.adapters.items() if update not in self.damaged},
             asleep=state.asleep,
             suspended=state.suspended,
-            kept={update: name for update, name in state.kept.items() if update not in self.damaged},
-            pending=self.pending,
-            lost_base={name: update for name, update in state.base.items() if update in self.damaged},
+            kept={update: name for update, name in kept.items() if update not in self.damaged},
+            pending=self.pending | later_bases,
+            lost_base={name: update for name, update in state.base.items() if base.get(name) != update},
             lost_adapters={name: update for name, update in state.adapters.items() if update in self.damaged},
         )
 
     def mark_damaged(self, update: str, damage: Damaged) -> None:
-        if update in _updates(self.state):
+        if update in self.records:
             self.damaged[update] = str(damage)
-            log("error", "a stored update is damaged", reason=self.explain_damage(update))
+            log("error", "a stored update is damaged", update=update, reason=str(damage))
 
-    def explain_damage(self, update: str) -> str:
+    def damage(self) -> list[str]:
+        """What is to be sent again."""
+        return [self.explain_damage(update, self.state) for update in self.damaged if update not in self._retired]
+
+    def explain_damage(self, update: str, state: pb.StageState) -> str:
         cause = f"its file updates/{update}.safetensors {self.damaged[update]}"
-        for name, held in self.state.adapters.items():
+        for name, held in state.adapters.items():
             if held == update:
                 return f"the stored adapter {quote(name)} is damaged: {cause}; send it again with load_adapter"
-        if update in self.state.kept:
-            adapter = f"version {self.records[update].version} of the adapter {quote(self.state.kept[update])}"
+        if update in state.kept:
+            adapter = f"version {self.records[update].version} of the adapter {quote(state.kept[update])}"
             return f"{adapter} is damaged: {cause}; ask for a newer adapter_version"
-        names = sorted(name for name, held in self.state.base.items() if held == update)
+        names = sorted(name for name, held in state.base.items() if held == update)
         remedy = f"send its {len(names)} tensors again with update_weights: {quote(names)}"
         return f"a stored update of the base weights is damaged: {cause}; {remedy}"
 
@@ -171,15 +205,31 @@ class Store:
             if update not in self.records:
                 self.path(update).unlink(missing_ok=True)
 
+    @contextlib.contextmanager
+    def pinned(self, pin: Pin) -> Iterator[None]:
+        """Keep a request's weights on disk and in the replicas, whatever replaces them."""
+        self.pins.append(pin)
+        try:
+            yield
+        finally:
+            self.pins.remove(pin)
+            if self._retired:
+                asyncio.get_running_loop().run_in_executor(None, self._delete, self._forget_unused())
+
+    async def until_base_is_served(self, version: int) -> None:
+        """Wait until every request from before that version has reached a replica."""
+        while (oldest := self.pins.oldest_waiting()) and oldest.weights_version < version:
+            await asyncio.sleep(_PLACING_INTERVAL)
+        self.revision += 1
+
     async def commit(self, state: pb.StageState, fingerprint: str, added: dict[str, Record]) -> None:
         """Make `state` the stack's, and delete the updates that it no longer needs.
 
         A change that adds an update fails if it cannot be saved. Any other goes ahead, and is saved when there is room.
         """
         async with self._saving:
-            known = self.records | added
-            records = {update: known[update] for update in _updates(state)}
-            fingerprint = fingerprint if records else ""
+            records = self.records | added
+            fingerprint = fingerprint if _updates(state) else ""
             try:
                 self._recover()
                 await asyncio.to_thread(self._save, state, fingerprint, records)
@@ -191,12 +241,23 @@ class Store:
                 log("warning", self.unsaved)
             self.state = state
             self.fingerprint = fingerprint
-            self.records = records
-            self.damaged = {update: damage for update, damage in self.damaged.items() if update in records}
+            self.records |= added
+            self._retired = self.records.keys() - _updates(state)
             self.revision += 1
-        for update in known.keys() - records.keys():
+        await asyncio.to_thread(self._delete, self._forget_unused())
+
+    def _forget_unused(self) -> set[str]:
+        unused = self._retired - self.pins.adapters() - self.pins.base_updates()
+        self._retired -= unused
+        for update in unused:
+            del self.records[update]
+            self.damaged.pop(update, None)
+        return unused
+
+    def _delete(self, updates: set[str]) -> None:
+        for update in updates:
             with contextlib.suppress(OSError):  # the next start sweeps it up
-                await asyncio.to_thread(self.path(update).unlink)
+                self.path(update).unlink()
 
     async def keep_saved(self) -> None:
         touched = time.monotonic()
@@ -215,10 +276,20 @@ class Store:
                 await asyncio.to_thread(self._touch)
 
     def _claim(self) -> None:
-        self.folder.mkdir(0o777 if self.durable else 0o700, parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(self.folder / "lock", timeout=0, thread_local=False)
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(self.folder / "lock", timeout=0, mode=0o600, thread_local=False)
         self._lock.acquire()
-        (self.folder / "updates").mkdir(exist_ok=True)
+        (self.folder / "updates").mkdir(0o700, exist_ok=True)
+
+    def _close_to_others(self) -> None:
+        """A folder that also holds the user's own files keeps its mode."""
+        ours = [self.folder / name for name in _NAMES]
+        ours += map(self.path, self.records)
+        if set(os.listdir(self.folder)) <= set(_NAMES):
+            ours.append(self.folder)
+        for path in ours:
+            if path.exists() and path.stat().st_uid == os.geteuid():
+                path.chmod(0o700 if path.is_dir() else 0o600)
 
     def _recover(self) -> None:
         """Make the folder again if it was deleted. An update's file is missed only when a denoiser needs it."""
@@ -226,7 +297,7 @@ class Store:
             log("warning", "the state folder was deleted; send the weights again, or a restart will ask for them")
             self._lock.release()
             self._claim()
-        (self.folder / "updates").mkdir(exist_ok=True)
+        (self.folder / "updates").mkdir(0o700, exist_ok=True)
         if not (self.folder / "state.json").exists():
             self._outdated = True
 
@@ -262,6 +333,7 @@ class Store:
                     raise ValueError("its checksum does not match")
                 self.records = {update: Record(**record) for update, record in saved["updates"].items()}
             self.fingerprint = saved["fingerprint"]
+            self.history = saved.get("history", self.history)
             json_format.ParseDict(saved["state"], self.state)
             if not all(map(_UPDATE_ID.fullmatch, _updates(self.state))):
                 raise ValueError("it names an update wrongly")
@@ -284,12 +356,14 @@ class Store:
         saved: dict[str, Any] = {
             "format": FORMAT,
             "fingerprint": fingerprint,
+            "history": self.history,
             "state": json_format.MessageToDict(state),
-            "updates": {update: dataclasses.asdict(record) for update, record in records.items()},
+            "updates": {update: dataclasses.asdict(records[update]) for update in _updates(state)},
         }
         saved["crc32"] = _checksum(saved)
         draft = self.folder / "state.json.new"
-        draft.write_text(json.dumps(saved, indent=1, sort_keys=True) + "\n")
+        with open(draft, "w", opener=owners_alone) as file:
+            file.write(json.dumps(saved, indent=1, sort_keys=True) + "\n")
         self._flush(draft)
         self._flush(self.folder / "updates")
         draft.replace(self.folder / "state.json")

@@ -58,13 +58,18 @@ class Digest:
         return hashlib.sha256(json.dumps([listed, scaling]).encode()).hexdigest()[:32]
 
 
+def owners_alone(path: str, flags: int) -> int:
+    """An opener for a file that no other user may read."""
+    return os.open(path, flags, 0o600)
+
+
 class Writer:
     def __init__(self, path: Path, header: pb.WeightsHeader) -> None:
         self.digest = Digest(header)
         front = _front(header)
         # Where the tensors' bytes begin.
         self.start = len(front)
-        with path.open("wb") as file:
+        with open(path, "wb", opener=owners_alone) as file:
             file.write(front)
         self._file = path.open("ab")
 

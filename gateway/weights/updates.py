@@ -1,14 +1,14 @@
 """Changes to the stack's state. Each is checked, written down, and then brought to the replicas.
 
-From the moment that it is written down, requests go only to replicas that hold it. Changes take turns only to be
-written down, so one that waits for requests to finish holds up no other.
+Requests that are admitted once it is written down run on it, and earlier ones on what they were admitted with. Changes
+take turns only to be written down, so one that waits for requests to finish holds up no other.
 """
 
 import asyncio
 import contextlib
 import hashlib
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sized
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sized
 from typing import Any, TypeVar
 
 import grpc
@@ -25,6 +25,7 @@ from gateway.routing.pool import Lease
 from gateway.routing.stages import Stages
 from gateway.waits import Waits
 from gateway.weights import versions
+from gateway.weights.pins import Pin
 from gateway.weights.store import Record, Store, no_room
 from gateway.weights.transfer import Transfer
 from gateway.weights.update_file import BLOCK_BYTES, Writer
@@ -56,25 +57,42 @@ class Updates:
         return self._store.state
 
     @property
+    def history(self) -> str:
+        return self._store.history
+
+    @property
     def asleep(self) -> bool:
         return self._falling_asleep or self.state.asleep
 
-    def key(self, request: pb.Request) -> pb.WeightsKey:
-        """The weights that a request would run on now."""
-        adapters = self._adapters_of(request)
-        for update in self._store.damaged:
-            if update in adapters or update in self.state.base.values():
-                raise Error(self._store.explain_damage(update), grpc.StatusCode.DATA_LOSS)
-        if request.HasField("past_key_values") and request.past_key_values.metadata.weights != self.digest(request):
+    def pin(self, request: pb.Request) -> Pin:
+        """The weights that a request gets if it is admitted now. Refuses an unknown adapter, and damaged weights."""
+        pin = Pin(self.state, self._adapters_of(request))
+        self.check_whole(pin)
+        if request.HasField("past_key_values") and request.past_key_values.metadata.weights != self.digest(
+            request, pin
+        ):
             problem = "was made under other weights: another adapter or lora_scale, or before an update"
             raise invalid("past_key_values", f"{problem}; give the same ones, or make the cache again")
-        return pb.WeightsKey(base_id=self.state.base_id, adapter_ids=adapters)
+        return pin
 
-    def digest(self, request: pb.Request) -> str:
+    @contextlib.contextmanager
+    def pinned(self, request: pb.Request) -> Iterator[Pin]:
+        pin = self.pin(request)
+        with self._store.pinned(pin):
+            yield pin
+
+    def check_whole(self, pin: Pin) -> None:
+        for update in self._store.damaged:
+            if update in pin.adapters or update in pin.state.base.values():
+                raise Error(self._store.explain_damage(update, pin.state), grpc.StatusCode.DATA_LOSS)
+
+    def digest(self, request: pb.Request, pin: Pin) -> str:
         """Of the content of those weights, so that another stack can tell them. Empty for the checkpoint's own."""
         records = self._store.records
-        scaled = zip(self._adapters_of(request), lora_scales(request), strict=True)
-        words = self._base_digests() + [f"{records[update].digest}*{scale}" for update, scale in scaled if scale]
+        words = self._base_digests(pin.state)
+        for update, scale in zip(pin.adapters, lora_scales(request), strict=True):
+            if scale:
+                words.append(f"{records[update].digest}*{scale}")
         return _hash(words) if words else ""
 
     def version_of(self, update: str) -> int:
@@ -90,7 +108,7 @@ class Updates:
         if state.base_id or state.adapters:
             status.weights_id = _hash([state.base_id, *sorted(state.adapters.values())])
         if state.base:
-            status.base_digest = _hash(self._base_digests())
+            status.base_digest = _hash(self._base_digests(state))
             status.base_version = max(records[update].version for update in state.base.values())
         for name in status.adapters:
             record = records[state.adapters[name]]
@@ -98,13 +116,13 @@ class Updates:
                 name=name, rank=record.rank, bytes=record.size, version=record.version, digest=record.digest
             )
             details.kept_versions.extend(versions.kept(state, records, name))
-        status.damaged.extend(store.explain_damage(update) for update in store.damaged)
+        status.damaged.extend(store.damage())
         status.waiting.extend(self._waits.lines())
         if store.unsaved:
             status.waiting.append(store.unsaved)
         return status
 
-    async def load_adapter(self, upload: Incoming) -> int:
+    async def load_adapter(self, upload: Incoming) -> pb.WeightsVersion:
         header = await self._header("load_adapter", upload)
         if not 0 < len(header.name.encode()) <= _MAX_NAME_BYTES or not header.name.isprintable():
             raise invalid("name", f"must be 1 to {_MAX_NAME_BYTES} bytes of printable text, not {quote(header.name)}")
@@ -115,21 +133,23 @@ class Updates:
         self._check_adapter_room(header.name, upload.size)
         self._arriving.append((header.name, upload.size))
         try:
-            version = await self._add(header, upload)
+            added = await self._add(header, upload)
         finally:
             self._arriving.remove((header.name, upload.size))
         await self._sync(wait_for_drain=False)
-        return version
+        return added
 
-    async def update_base(self, upload: Incoming) -> int:
+    async def update_base(self, upload: Incoming) -> pb.WeightsVersion:
         header = await self._header("update_weights", upload)
         if header.name or header.HasField("lora"):
             raise invalid("name", "a name and a LoRA config belong to an adapter; call LoadAdapter, or leave them out")
         self._check_none_paused()
-        version = await self._add(header, upload)
+        added = await self._add(header, upload)
+        version = added.weights_version
         with self._waits.because(f"update_weights (version {version}) waits for the denoisers' requests to finish"):
+            await self._store.until_base_is_served(version)
             await self._sync(wait_for_drain=True)
-        return version
+        return added
 
     async def unload_adapter(self, name: str) -> int:
         def edit(state: pb.StageState) -> None:
@@ -148,6 +168,8 @@ class Updates:
         If the caller leaves, or a stage does not follow, the sleep is called off.
         """
         async with self._switching:
+            if self.state.asleep:
+                await self._denoisers.description()  # which tells a new gateway whether its stored sleep still holds
             if self.state.asleep:
                 return await self._follow_switch(asleep=True)
             self._falling_asleep = True
@@ -189,8 +211,8 @@ class Updates:
 
         await self._commit(edit, {})
 
-    def _base_digests(self) -> list[str]:
-        return [f"{name}={self._store.records[update].digest}" for name, update in sorted(self.state.base.items())]
+    def _base_digests(self, state: pb.StageState) -> list[str]:
+        return [f"{name}={self._store.records[update].digest}" for name, update in sorted(state.base.items())]
 
     def _adapters_of(self, request: pb.Request) -> list[str]:
         updates = []
@@ -233,8 +255,8 @@ class Updates:
             raise invalid("weights", f"{problem}; send less at a time, or raise --max-upload-bytes")
         return header
 
-    async def _add(self, header: pb.WeightsHeader, upload: Incoming) -> int:
-        """Receive an update, and make it part of the state. Returns the version."""
+    async def _add(self, header: pb.WeightsHeader, upload: Incoming) -> pb.WeightsVersion:
+        """Receive an update, and make it part of the state."""
         with contextlib.ExitStack() as stack:
             try:
                 update = stack.enter_context(self._store.new_update())
@@ -262,7 +284,8 @@ class Updates:
                     return (await self._commit(edit, added)).weights_version
 
             # From here the file is the commit's to keep or delete, whether or not the caller stays.
-            return await self._to_the_end(commit(stack.pop_all()))
+            version = await self._to_the_end(commit(stack.pop_all()))
+            return pb.WeightsVersion(weights_version=version, history=self.history, tensors=checked.names)
 
     async def _receive(self, update: str, header: pb.WeightsHeader, upload: Incoming) -> tuple[str, pb.UploadResponse]:
         """Write the upload down, and pass it to every denoiser as it comes. Returns its digest and their verdict."""

@@ -21,6 +21,8 @@ _SUFFIXES = {
     ".tab": "tsv",
     ".parquet": "parquet",
     ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
 }
 _UNREAD = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): 'is a workbook or a zip archive; save the sheet as "CSV UTF-8"',
@@ -53,6 +55,8 @@ def read(
     try:
         records = _records(data, format, _SUFFIXES.get(Path(source).suffix.lower()), encoding, columns)
         rows = [columns.row(record) for record in records]
+        if rows:
+            columns.check_all_found()
     except Misread as error:
         raise invalid("prompts", f"{name}{', ' if error.place else ' '}{error}") from None
     if not rows:
@@ -65,6 +69,8 @@ def _records(
 ) -> Iterable[Record]:
     if (format or by_suffix) == "parquet" or data[:4] == data[-4:] == b"PAR1":
         return documents.parquet(data)
+    if (format or by_suffix) == "arrow" or data.startswith(documents.ARROW_SIGNATURES):
+        return documents.arrow(data)
     for signatures, problem in _UNREAD.items():
         if data.startswith(signatures):
             raise Misread("", problem)

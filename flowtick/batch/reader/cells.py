@@ -18,6 +18,7 @@ _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0
 _WHOLE = re.compile(r"([+-]?[0-9]{1,30})([.,]00?)?")
 _REAL = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3})+")
 # From here on, a double does not hold every whole number.
 _EXACT = 2**53
 
@@ -49,11 +50,19 @@ def parse(name: str, value: Any, from_table: bool, folder: Path) -> Any:
     return [_scalar(name, item) for item in _items(name, value)] if several else _scalar(name, value)
 
 
+def holds_images(value: Any) -> bool:
+    """As Hugging Face data sets hold one, or a list of them."""
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and first.keys() == {"bytes", "path"}
+
+
 def _items(name: str, value: Any) -> list[Any]:
     if not isinstance(value, str):
         return value if isinstance(value, list) else [value]
     if name == "image":
         return _json(name, value) if value.startswith("[") else [value]
+    if name == "seeds" and _GROUPED.fullmatch(value):
+        raise invalid(name, f"{value} is ambiguous; write {value.replace(',', '')} for one seed, or [{value}]")
     # JSON's, Python's and NumPy's ways to print a list, or its items alone.
     return re.findall(r"""[^\s,;'"]+""", value.strip("[]()"))
 

@@ -1,14 +1,16 @@
-"""JSON, JSON Lines and Parquet, whose values have types of their own."""
+"""JSON, JSON Lines, Parquet and Arrow, whose values have types of their own."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from flowtick.batch.reader.rows import TOO_DEEP, Columns, Misread, Record
 from flowtick.errors import quote
 
+_ARROW_FILE = b"ARROW1"
+ARROW_SIGNATURES = (_ARROW_FILE, b"\xff\xff\xff\xff")
 _BETWEEN = re.compile(r"[\s,]*")
 
 
@@ -88,16 +90,30 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
 def parquet(data: bytes) -> Iterator[Record]:
-    import pyarrow
     import pyarrow.parquet
 
+    return _table("Parquet", data, lambda file: pyarrow.parquet.ParquetFile(file).read(use_threads=False))
+
+
+def arrow(data: bytes) -> Iterator[Record]:
+    """Arrow's file format, which is also Feather, or its stream format, which `datasets` saves."""
+    import pyarrow.ipc
+
+    opening = pyarrow.ipc.open_file if data.startswith(_ARROW_FILE) else pyarrow.ipc.open_stream
+    return _table("Arrow", data, lambda file: opening(file).read_all())
+
+
+def _table(format: str, data: bytes, read: Callable[[Any], Any]) -> Iterator[Record]:
+    import pyarrow
+
     try:
-        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).read(use_threads=False)
+        table = read(pyarrow.BufferReader(data))
+        table.validate(full=True)
         _refuse_repeats(table.column_names)
         for index, field in enumerate(table.schema):
             if getattr(field.type, "unit", None) == "ns":  # finer than Python's times
                 table = table.set_column(index, field.name, table[index].cast(pyarrow.string()))
         rows = table.to_pylist()
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise Misread("", f"cannot be read as Parquet ({error})") from None
+        raise Misread("", f"cannot be read as {format} ({error})") from None
     return (Record(f"row {number}", values) for number, values in enumerate(rows, 1))

@@ -52,28 +52,51 @@ def fold(name: str) -> str:
 
 
 _PARAMETERS = {fold(name): name for name in TABLE if name not in ("prompt", "progress", "preview_every")}
-# Data sets such as GenEval have the first two columns, and a record of earlier results has the others.
-_USUALLY_METADATA = {fold(name) for name in ("tag", "priority", "adapter_version", "adapter_versions")}
+# Data sets such as GenEval have the first three columns, and a record of earlier results has the others.
+_USUALLY_METADATA = {fold(name) for name in ("tag", "priority", "metadata", "adapter_version", "adapter_versions")}
 
 
 class Columns:
     def __init__(self, chosen: str | None, metadata: Sequence[str], folder: Path, asked: Sequence[str] = ()) -> None:
         """`chosen` holds the prompts, and paths in cells start from `folder`.
 
-        `metadata` are never parameters. Nor are `_USUALLY_METADATA`, unless they are `asked` for.
+        `metadata` are never parameters. Nor are `_USUALLY_METADATA`, unless they are `asked` for. Each of those is a
+        parameter's name, or PARAMETER=COLUMN.
         """
         self.chosen = chosen
         self._folder = folder
         self._metadata = {fold(name) for name in metadata}
-        for name in asked:
-            if fold(name) not in _PARAMETERS:
-                raise invalid("parameter", f"{quote(name)} is not one that a column can set; check its spelling")
-            if fold(name) in self._metadata:
-                raise invalid("parameter", f"{quote(name)} is also given as --metadata; give one of them")
-        self._metadata |= _USUALLY_METADATA - {fold(name) for name in asked}
+        # The parameter that each column sets, by its folded name.
+        self._parameters = {column: name for column, name in _PARAMETERS.items() if column not in _USUALLY_METADATA}
+        # The columns that were named for a parameter, and that no row has had yet.
+        self._unseen: dict[str, str] = {}
+        self._assign(asked)
         self.notes: list[str] = []
         self._applied: dict[str, None] = {}
         self._carried: dict[str, None] = {}
+
+    def _assign(self, asked: Sequence[str]) -> None:
+        assigned: dict[str, str] = {}
+        for entry in asked:
+            name, is_mapped, column = entry.partition("=")
+            column = column if is_mapped else name
+            if fold(name) == "prompt":
+                raise invalid("parameter", "does not choose the prompts' column; use --column")
+            if fold(name) not in _PARAMETERS:
+                raise invalid("parameter", f"{quote(name)} is not one that a column can set; check its spelling")
+            if fold(column) in self._metadata:
+                raise invalid("parameter", f"{quote(column)} is also given as --metadata; give one of them")
+            if fold(column) in assigned:
+                raise invalid("parameter", f"the column {quote(column)} is given twice; give it once")
+            assigned[fold(column)] = _PARAMETERS[fold(name)]
+            self._parameters.pop(fold(name), None)
+            if is_mapped:
+                self._unseen[fold(column)] = column
+        self._parameters |= assigned
+
+    def check_all_found(self) -> None:
+        for column in self._unseen.values():
+            raise Misread("", f"has no column {quote(column)} for --parameter, among {quote(list(self._carried))}")
 
     def prompts(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that may be the prompts' column."""
@@ -95,6 +118,7 @@ class Columns:
         row = Row(record.place, {})
         sources = dict[str, str]()
         for column, value in record.values.items():
+            self._unseen.pop(fold(column), None)
             name = "prompt" if column == found[0] else self._parameter(column)
             if name is None:
                 row.metadata[column] = _as_json(value)
@@ -103,9 +127,20 @@ class Columns:
                 raise Misread(record.place, f"{quote(sources[name])} and {quote(column)} both set {name}; keep one")
             else:
                 self._set(row, name, value, record.from_table)
-        if "prompt" not in row.parameters:
-            raise Misread(record.place, "the prompt is empty; fill it in, or remove the row")
+        if "image" not in sources:
+            self._refuse_unused_images(record)
+        if not row.parameters.get("prompt", "").strip():
+            if "image" not in row.parameters:
+                raise Misread(record.place, "the prompt is empty; fill it in, or remove the row")
+            row.parameters.setdefault("prompt", "")
         return row
+
+    def _refuse_unused_images(self, record: Record) -> None:
+        """The row would be generated from its text alone, though it is most likely an edit."""
+        for column, value in record.values.items():
+            if self._parameter(column) is None and fold(column) not in self._metadata and cells.holds_images(value):
+                remedy = f"give --parameter image={column} to start from them, or --metadata {column} not to"
+                raise Misread(record.place, f"the column {quote(column)} holds images, and sets nothing; {remedy}")
 
     def summary(self) -> list[str]:
         """Which columns did what, so that a misspelt parameter is seen."""
@@ -114,7 +149,7 @@ class Columns:
         return self.notes + [f"{use}: {', '.join(names)}" for use, names in uses.items() if names]
 
     def _parameter(self, column: str) -> str | None:
-        return None if (folded := fold(column)) in self._metadata else _PARAMETERS.get(folded)
+        return None if fold(column) in self._metadata else self._parameters.get(fold(column))
 
     def _set(self, row: Row, name: str, value: Any, from_table: bool) -> None:
         self._applied[name] = None

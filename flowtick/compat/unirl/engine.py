@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -86,8 +85,6 @@ class RolloutEngine(BaseRolloutEngine):
             for index, result in running:
                 if isinstance(result, Error):
                     raise result
-                for warning in result.warnings:
-                    warnings.warn(warning, stacklevel=1)
                 finished[index] = result
         results = [finished[index] for index in sorted(finished)]
         ran = torch.tensor(results[0].sigmas)

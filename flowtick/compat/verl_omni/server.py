@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -148,9 +147,7 @@ class RolloutServer:
         adapter = self._adapter
         version = self._version
         result = await self.client.rollout(**request, adapter=adapter)
-        for warning in result.warnings:
-            warnings.warn(warning, stacklevel=1)
-        # A request that waited, or ran again after a death, ran on the weights of that time; but one that was sent
+        # A request that waited for room in the queue ran on the weights of that later time; but one that was sent
         # before the first LoRA ran without it.
         if adapter == self._adapter:
             version = result.weights_version

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,8 +47,6 @@ class Omni:
         if params.lora_request is not None:
             self._load(params.lora_request)
         results = self._run(requests)
-        for warning in dict.fromkeys(warning for result in results for warning in result.warnings):
-            warnings.warn(warning, stacklevel=2)
         names = conditioning_names(capabilities)
         return [_output(index, *pair, names) for index, pair in enumerate(zip(sources, results, strict=True))]
 
