@@ -26,6 +26,7 @@ from flowtick.service.channels import split
 from tests.support.checks import eventually
 from tests.support.web import EDITS, GENERATIONS, call, png
 
+pytestmark = pytest.mark.slow
 MIB = 2**20
 LIMIT = 64 * MIB
 

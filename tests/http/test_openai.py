@@ -21,9 +21,9 @@ SLOW = {"num_inference_steps": 2000, "extra_args": {"fault": "slow"}}
 @pytest.mark.parametrize("kind", ["png", "jpeg", "webp"])
 def test_the_files_are_those_over_grpc(sdk, grpc_client, kind):
     own = QUICK | {"negative_prompt": "", "true_cfg_scale": 2.5, "flow_shift": 2}
-    sent = own | {"metadata": kind == "png"}
+    sent = own | {"metadata": True}
     reply = sdk.images.generate(model="demo", prompt=PROMPT, n=2, size="64x48", output_format=kind, extra_body=sent)
-    expected = grpc_client.generate(PROMPT, num_outputs_per_prompt=2, width=64, height=48, output_type=kind, **own)
+    expected = grpc_client.generate(PROMPT, num_outputs_per_prompt=2, width=64, height=48, output_type=kind, **sent)
     assert [data(image) for image in reply.data] == expected.files
     assert [image.seed for image in reply.data] == expected.seeds
     assert (reply.size, reply.output_format, reply.warnings) == ("64x48", kind, [])
@@ -100,7 +100,7 @@ def test_adapters_are_listed_and_chosen_as_models(sdk, grpc_client):
     images = set()
     for model, adapter in {"demo": None, "style": "style", "team/ü 1": "team/ü 1"}.items():
         image = data(sdk.images.generate(model=model, prompt=PROMPT, extra_body=QUICK | {"metadata": True}).data[0])
-        assert [image] == grpc_client.generate(PROMPT, adapter=adapter, output_type="png", **QUICK).png
+        assert [image] == grpc_client.generate(PROMPT, adapter=adapter, output_type="png", metadata=True, **QUICK).png
         images.add(image)
     assert len(images) == 3
     grpc_client.unload_adapter("team/ü 1")

@@ -26,6 +26,7 @@ from tests.support.checks import LORA, wait_until_idle
 from tests.support.families import random_image
 from tests.support.web import data, png
 
+pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
 # Markup, and whatever a shell or Python would act on.
 AWKWARD = "<img src=x onerror=alert(1)> 'a' \"b\" $(touch made) `touch made` \\ ü\nline two"
@@ -327,6 +328,7 @@ def test_a_clip_plays_and_saves_and_the_labels_say_what_ran(tab, wan):
     version = client.update_weights({"proj_out.bias": np.zeros(16, np.float32)})
     expect(page.locator("#pipeline")).to_contain_text(f"weights updated at version {version}")
     assert len(run(page)) == 2
+    expect(page.locator("#runs video").first).to_have_js_property("videoWidth", 48)
     assert {"euler", f"weights version {version}"} <= set(facts(page)) and "unipc" not in facts(page)
 
 
@@ -341,7 +343,7 @@ def test_a_clip_over_the_api_holds_its_settings_only_with_metadata(wan):
         frames = sdk.images.generate(prompt="a", size="48x32", n=2, extra_body=own).data
     (plain,) = reply.data
     assert (reply.size, plain.media_type) == ("48x32", "video/mp4")
-    assert [data(tagged)] == client.generate("a secret circle", **CLIP, output_type="mp4").mp4
+    assert [data(tagged)] == client.generate("a secret circle", **CLIP, output_type="mp4", metadata=True).mp4
     assert b"secret" in data(tagged) and b"secret" not in data(plain) and b"seeds" not in data(plain)
     np.testing.assert_array_equal(mp4.decode(data(plain)), mp4.decode(data(tagged)))
     assert [(each.output, each.frame) for each in frames] == [
@@ -435,6 +437,7 @@ def test_the_page_follows_a_restart_with_another_model_and_a_new_token(tab, web,
     expect(page.locator("#model")).to_have_text(wan[1].capabilities().model)
     expect(page.get_by_label("Frames")).to_be_visible()
     expect(control(page, "prompt")).to_have_value("a red circle")
+    expect(control(page, "prompt")).to_be_focused()
     assert control(page, "true_cfg_scale").count() == 0 and page.locator(".error:visible, #notice:visible").count() == 0
     assert saved(page) == before and page.locator("#shown h2").inner_text() == "demo"
 
@@ -453,7 +456,6 @@ def test_a_sleeping_model_is_announced(page, grpc_client):
     expect(page.locator("#notice")).to_be_hidden()
 
 
-@pytest.mark.slow
 def test_a_run_says_which_stage_it_waits_for_and_that_it_has_restarted(tab, running):
     encoder, denoiser = running.stages()
     gateway = running.gateway((encoder, denoiser))
@@ -489,3 +491,71 @@ def test_a_page_of_another_site_cannot_send_a_request(tab, web):
     with tab.expect_response("**/v1/images/edits") as sent:
         tab.get_by_role("button").click()
     assert sent.value.status == 403
+
+
+def test_an_edit_uses_only_a_mask_that_was_chosen_and_shown_and_says_so(page, grpc_client, tmp_path):
+    image = random_image(64, 64).convert("RGBA")
+    image.putpixel((0, 0), (0, 0, 0, 0))
+    image.save(photo := tmp_path / "corner.png")
+    (mask := tmp_path / "mask.png").write_bytes(png(255 * np.tri(64)))
+    choose_mode(page, "Edit")
+    control(page, "mask_image").set_input_files(mask)
+    choose_mode(page, "Rollout")
+    expect(page.get_by_role("button", name="Remove mask.png")).to_be_visible()
+    choose_mode(page, "Edit")
+    control(page, "image").set_input_files(photo)
+    fill(page, seed="007")
+    run(page)
+    assert "under a mask" in facts(page)
+    page.locator("#shown").get_by_role("button", name="Edit").click()
+    expect(page.get_by_role("button", name="Remove mask.png")).to_have_count(0)
+    control(page, "image").set_input_files(photo)
+    files = run(page)
+    expected = grpc_client.generate("a red circle", image=photo, seed=7, num_inference_steps=4)
+    np.testing.assert_array_equal(pixels(files), expected.pixels)
+    assert "no mask" in facts(page)
+    assert_code_writes(page, files, [photo])
+
+
+def test_the_code_of_a_result_still_makes_its_files_once_the_adapter_is_replaced(page, grpc_client):
+    grpc_client.load_adapter("replaced", LORA)
+    try:
+        page.get_by_label("Adapter", exact=True).select_option("replaced")
+        fill(page)
+        files = run(page)
+        grpc_client.load_adapter("replaced", LORA, alpha=9)
+        assert_code_writes(page, files)
+    finally:
+        grpc_client.unload_adapter("replaced")
+
+
+def test_an_error_of_a_sleeping_stack_and_a_stopped_run_clear_by_themselves(page, grpc_client):
+    fill(page, **SLOW)
+    grpc_client.sleep()
+    try:
+        press_run(page)
+        expect(page.locator("#request-error")).to_contain_text("asleep")
+    finally:
+        grpc_client.wake()
+    expect(page.locator("#request-error")).to_be_empty()
+    press_run(page)
+    expect(page.locator("#live .status")).to_contain_text("of 200")
+    page.keyboard.press("Escape")
+    expect(page.locator("#live .run")).to_have_count(0)
+    wait_until_idle(grpc_client)
+
+
+def test_on_a_phone_the_first_image_comes_into_view_with_links_for_a_thumb(page):
+    page.set_viewport_size({"width": 390, "height": 720})
+    fill(page)
+    press_run(page)
+    expect(page.locator("#shown .frame img")).to_be_in_viewport(ratio=1)
+    assert [link.bounding_box()["height"] >= 44 for link in page.locator("#shown .links > *").all()] == [True, True]
+
+
+def test_true_cfg_shows_the_scale_that_will_run(page):
+    expect(control(page, "true_cfg_scale")).to_have_attribute("placeholder", "1")
+    fill(page, negative_prompt="blurry")
+    expect(control(page, "true_cfg_scale")).to_have_attribute("placeholder", "4")
+    run(page)
+    assert "true CFG 4" in facts(page)

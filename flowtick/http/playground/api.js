@@ -9,10 +9,12 @@ export const token = {
 };
 
 export class Refusal extends Error {
-  constructor({ message, param }, status) {
+  constructor({ message, param, code }, status) {
     super(message);
     this.field = param;
     this.status = status;
+    // A proxy answers 502 for a server that is down, and an error within a stream has only a code.
+    this.isOutage = status === 502 || status === 503 || code === "unavailable";
   }
 }
 

@@ -63,6 +63,7 @@ export const inPagesWords = (message) => reword(message, (name) => controls.has(
 export function build(described) {
   capabilities = described;
   const before = controls;
+  const focused = document.activeElement.id;
   controls = new Map();
   for (const section of document.querySelectorAll("#request .fields")) section.replaceChildren();
   const parameters = { ...described.parameters, ...fileSettings(described) };
@@ -79,6 +80,7 @@ export function build(described) {
     if (control.input.selectedIndex === -1) control.input.value = "";
   }
   arrange();
+  if (focused) (byId(focused) ?? byId("prompt-input"))?.focus();
 }
 
 function fileSettings({ output, output_formats }) {
@@ -155,6 +157,7 @@ export function arrange() {
 
 function applies(name, { role }) {
   if (name === "image") return mode() !== "generate";
+  if (name === "mask_image" && chosenFiles(name).length) return mode() !== "generate";
   if (name === "mask_image" || name === "strength") return mode() === "edit" || hasImage();
   if (role === "exploring") return isRollout();
   if (role === "weights" && name !== "adapter") return Boolean(typed("adapter") || controls.get("adapter")?.parameter.default);
@@ -177,12 +180,19 @@ function placeholder(name, parameter) {
   if (edits) Object.assign(values, capabilities.edit_defaults);
   if (edits && chosenFiles("mask_image").length) Object.assign(values, capabilities.mask_defaults);
   if (isRollout()) Object.assign(values, capabilities.rollout_defaults);
+  if (!hasNegativePrompt()) Object.assign(values, capabilities.unguided_defaults);
   const value = pageDefaults()[name] ?? values[name];
   if (value === null) return PLACEHOLDERS[name] ?? "";
   if (name === "negative_prompt" && !value.trim()) return "blank";
   if (typeof value === "boolean") return value ? "yes" : "no";
   if (parameter.type === "object") return JSON.stringify(value);
   return [value].flat().join(" ");
+}
+
+// Typed, or by default. Without one, a request runs unguided.
+function hasNegativePrompt() {
+  const defaults = { negative_prompt: capabilities.parameters.negative_prompt?.default, ...(isRollout() && capabilities.rollout_defaults) };
+  return Boolean(typed("negative_prompt")) || typeof defaults.negative_prompt === "string";
 }
 
 // What the page sends for an empty control, where the server's default would not do.
@@ -199,6 +209,7 @@ function pageDefaults() {
 
 export function editFile(item) {
   byId("request").elements.mode.value = "edit";
+  controls.get("mask_image")?.files.set([]); // it was drawn for another image
   controls.get("image").files.set([item]);
   controls.get("prompt").input.focus();
 }
@@ -206,7 +217,8 @@ export function editFile(item) {
 // What cannot be read as its type is sent as it was typed, for the server to say what is wrong with it.
 function parse(text, { type, list }) {
   const number = (word) => {
-    const digits = word.replace(/^(-?)\./, "$10.");
+    // JSON has no 007, +1, .5 or 5.
+    const digits = word.replace(/^\+(?=[\d.])/, "").replace(/^(-?)0+(?=\d)/, "$1").replace(/^(-?)\./, "$10.").replace(/(?<=\d)\.$/, "");
     return NUMBER.test(digits) ? new Digits(digits) : word;
   };
   if (type === "string") return text;
@@ -237,6 +249,8 @@ export function requests() {
     else if (control.input.value !== "") values[name] = parse(control.input.value, control.parameter);
   }
   for (const [name, value] of Object.entries(pageDefaults())) values[name] ??= value;
+  // Only a mask that the user chose marks a part, as in Python.
+  if (files.image && !files.mask_image && controls.has("mask_image")) values.alpha_mask = false;
   // Drawn here, so that a comparison shares it and the code repeats it.
   if (!values.seeds) values.seed ??= Math.floor(Math.random() * 2 ** 31);
   const request = (entries) => ({
@@ -246,7 +260,7 @@ export function requests() {
   });
   const all = Object.entries(values);
   if (!values.adapter || !byId("compare").checked) return [request(all)];
-  const base = request(all.filter(([name]) => controls.get(name).parameter.role !== "weights"));
+  const base = request(all.filter(([name]) => controls.get(name)?.parameter.role !== "weights"));
   // A request that names no adapter would get the server's default one.
   if (controls.get("adapter").parameter.default) base.fields.adapter = "";
   return [base, request(all)];

@@ -14,11 +14,12 @@ export function title(model, adapter) {
 }
 
 // Short labels for a `completed` event.
-export function facts({ parameters, size, sde_steps, adapter_version, weights_version }, capabilities) {
+export function facts({ parameters, size, sde_steps, adapter_version, weights_version, masked }, capabilities) {
   const list = [];
   if (adapter_version !== undefined) list.push(`adapter version ${adapter_version}`, `scale ${parameters.lora_scale ?? 1}`);
   if (weights_version) list.push(`weights version ${weights_version}`);
   list.push(size.replace("x", " × "));
+  if (masked !== undefined) list.push(masked ? "under a mask" : "no mask");
   if (parameters.num_frames) list.push(`${counted(parameters.num_frames, "frame")} at ${parameters.fps} fps`);
   if (parameters.layers) list.push(counted(parameters.layers, "layer"));
   if (parameters.num_inference_steps) list.push(counted(parameters.num_inference_steps, "step"));

@@ -60,6 +60,8 @@ export class Group {
   finish() {
     const [{ event }] = this.files;
     const { prompt } = this.request.fields;
+    // So that the code which repeats this run gives these pixels, or fails, once the adapter has been replaced.
+    if (event.adapter_version !== undefined) this.request.fields.adapter_version = event.adapter_version;
     const byOutput = [...Map.groupBy(this.files, (file) => file.event.output).values()];
     const edit = takesImages() ? (file) => takesImages() && editFile(file) : null;
     this.outputs.replaceChildren(...byOutput.map((files) => output(files, `seed ${files[0].event.seed}`, prompt, edit)));

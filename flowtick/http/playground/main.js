@@ -12,6 +12,7 @@ const UNREACHABLE = "The server cannot be reached. This page will reconnect by i
 let capabilities;
 let adapters;
 let running;
+let latest;
 // The token that the server last refused. The box for a token is not disturbed while it stays the same.
 let refusedToken = null;
 
@@ -20,10 +21,11 @@ async function follow() {
   const offered = api.token.get();
   try {
     const status = await api.get("status");
-    closeGate();
+    const wasAtGate = closeGate();
     showStatus(status);
     // A gateway that has just started cannot describe its model until a denoiser is up.
     if (!status.down.includes("denoiser")) showModel(await api.get("capabilities"), status);
+    if (wasAtGate) byId("prompt-input")?.focus();
   } catch (error) {
     if (error.status === 401 && offered === api.token.get()) openGate(offered);
     else if (error.status !== 401) setNotice(error.status === 403 ? error.message : UNREACHABLE);
@@ -46,6 +48,7 @@ function showStatus({ asleep, down, adapters: names }) {
   if (asleep) setNotice("The model is asleep, and takes no requests until a client wakes it.");
   else if (down.length) setNotice(`The ${down.join(" and the ")} ${down.length > 1 ? "are" : "is"} down. Requests wait for a restart.`);
   else setNotice("");
+  if (!asleep && !down.length) latest?.forgetOutage();
   for (const group of running?.groups ?? []) group.waitFor(down);
   // Only on a change, since it would close the menu.
   if (JSON.stringify(names) !== JSON.stringify(adapters)) controls.offerAdapters(names);
@@ -79,15 +82,18 @@ function openGate(offered) {
   byId("token").select();
 }
 
+// Returns whether it was open.
 function closeGate() {
-  if (byId("gate").hidden) return;
+  if (byId("gate").hidden) return false;
   refusedToken = null;
   byId("gate").hidden = true;
   byId("token").value = "";
   controls.clearErrors();
+  return true;
 }
 
 async function run() {
+  latest = null;
   controls.clearErrors();
   const lack = controls.missing();
   if (lack) {
@@ -97,6 +103,7 @@ async function run() {
   running?.stop();
   const own = new Run(capabilities);
   running = own;
+  latest = own;
   byId("stop").hidden = false;
   await own.start();
   if (running !== own) return;

@@ -26,11 +26,8 @@ export function dropLive(run) {
 
 export function keep(run) {
   const [group] = finished(run).slice(-1);
-  const [{ event }] = group.files;
-  const isClip = event.media_type === "video/mp4";
-  const thumbnail = isClip ? element("span", { class: "no-thumbnail" }, "▶") : element("img", { src: dataUrl(event), alt: "" });
   const text = group.request.fields.prompt || group.title.textContent;
-  const chooser = button(thumbnail, () => show(run), { title: text });
+  const chooser = button(thumbnail(group.files[0]), () => show(run), { title: text });
   chooser.append(element("bdi", {}, text));
   recent.set(run, chooser);
   byId("runs").prepend(chooser);
@@ -39,10 +36,18 @@ export function keep(run) {
   show(run);
 }
 
+function thumbnail({ event, blob }) {
+  if (event.media_type !== "video/mp4") return element("img", { src: dataUrl(event), alt: "" });
+  return element("video", { src: URL.createObjectURL(blob), preload: "auto", playsinline: "", "aria-hidden": "true" });
+}
+
 function forget(run) {
-  recent.get(run).remove();
+  const chooser = recent.get(run);
+  chooser.remove();
   recent.delete(run);
-  for (const video of run.node.querySelectorAll("video")) URL.revokeObjectURL(video.src);
+  for (const node of [run.node, chooser]) {
+    for (const video of node.querySelectorAll("video")) URL.revokeObjectURL(video.src);
+  }
 }
 
 function show(run) {

@@ -10,11 +10,15 @@ import * as results from "./results.js";
 const PREVIEWS = 6;
 // A run that the server has neither taken nor refused by then is shown as waiting.
 const PATIENCE_MS = 500;
+// For how long a passing message stays, so that it can be read.
+const READING_MS = 3000;
 const BROKEN_OFF = "The server cannot be reached, or broke off. Check that it is running, and try again.";
 
 export class Run {
   #stopper = new AbortController();
   #refused = false;
+  // When it failed because the stack was asleep or down.
+  #outageAt = null;
 
   constructor(capabilities) {
     this.capabilities = capabilities;
@@ -24,6 +28,14 @@ export class Run {
 
   stop() {
     this.#stopper.abort();
+  }
+
+  // Call this while the stack is serving: an error that says otherwise is out of date.
+  forgetOutage() {
+    if (this.#outageAt === null || performance.now() - this.#outageAt < READING_MS) return;
+    this.#outageAt = null;
+    byId("request-error").textContent = "";
+    if (!this.groups.some((group) => group.finished)) results.dropLive(this);
   }
 
   // Resolves when every request has ended, however it ended.
@@ -39,6 +51,7 @@ export class Run {
     clearTimeout(patience);
     if (this.groups.some((group) => group.finished)) results.keep(this);
     else if (this.#refused) results.dropLive(this);
+    else if (this.#stopper.signal.aborted) setTimeout(() => results.dropLive(this), READING_MS);
   }
 
   async #follow(group, answered) {
@@ -57,6 +70,7 @@ export class Run {
         return;
       }
       this.#refused ||= !group.accepted;
+      if (!(error instanceof api.Refusal) || error.isOutage) this.#outageAt = performance.now();
       group.end("Failed");
       controls.showError(error instanceof api.Refusal ? error : { message: BROKEN_OFF }, request.files);
     }

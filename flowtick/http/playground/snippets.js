@@ -30,7 +30,8 @@ export function plan(shown) {
 export function curl(groups) {
   const commands = groups.map(({ request, files }) => {
     const words = [`curl -sS ${shell(`${base}/images/${request.route}`)} -o ${REPLY}`];
-    if (token.get()) words.push('-H "Authorization: Bearer $FLOWTICK_TOKEN"');
+    // Through a pipe, since other users can read curl's command line.
+    if (token.get()) words[0] = `printf 'Authorization: Bearer %s' "$FLOWTICK_TOKEN" |\n${words[0]} -H @-`;
     if (request.route === "edits") words.push(...formWords(request));
     else words.push("-H 'Content-Type: application/json'", `-d ${shell(write(request.fields))}`);
     const saves = files.map(({ name }, index) => `jq -r '.data[${index}].b64_json' ${REPLY} | base64 -d > ${shell(name)}`);
