@@ -1,7 +1,7 @@
 """Make a few FlowGRPO groups with the demo model, and save a contact sheet: python examples/demo.py OUT_DIR"""
 
 import argparse
-import shutil
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 import flowtick
+from flowtick.batch.folder import RESERVED
 
 PROMPTS = ["a red circle", "a blue square on the left", "a green triangle at the top", "a yellow circle on the right"]
 FLAGS = ["--seed=0", "--num-outputs-per-prompt=8", "--num-inference-steps=10", "--sde-window-size=2"]
@@ -18,7 +19,9 @@ FLAGS = ["--seed=0", "--num-outputs-per-prompt=8", "--num-inference-steps=10", "
 def main(out: Path) -> None:
     # A batch refuses a folder that another model or dtype made, so each run of the demo starts afresh.
     if ((folder := out / "demo-rollouts") / "batch.json").exists():
-        shutil.rmtree(folder)
+        for name in filter(RESERVED.fullmatch, os.listdir(folder)):
+            (folder / name).unlink()
+        (folder / "batch.json").unlink()
     # Without --server, the command starts the demo stack and stops it afterwards.
     command = [sys.executable, "-m", "flowtick", "rollout", "--prompts", "-", "-o", str(folder), *FLAGS]
     if status := subprocess.run(command, input="\n".join(PROMPTS), text=True).returncode:

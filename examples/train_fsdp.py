@@ -41,6 +41,8 @@ from flowtick.checkpoint import DEMO
 TARGETS = re.compile(r"\.\d+\..*(attn|attention|mlp|ff|feed_forward)")
 SAMPLING = {"num_inference_steps": 10, "adapter": "policy"}
 EXPLORING = {"noise_level": 1.2, "sde_window_size": 2, "sde_window_range": [0, 2], "share_initial_noise": True}
+# In --out: a checkpoint while it is being written.
+DRAFT = ".checkpoint.draft"
 DEMO_PROMPTS = [f"a {colour} {shape}" for shape in ("circle", "square", "triangle") for colour in ("red", "blue")]
 
 
@@ -180,11 +182,11 @@ class Trainer:
             Image.fromarray(first_frame).save(self.flags.out / "eval" / f"{iteration:05}-{seed}.png")
         return sum(gathered(sum(float(rewards.mean()) for _, rewards in done))) / self.flags.eval_size
 
-    def checkpoint(self, iteration: int, load: bool = False) -> None:
+    def checkpoint(self, folder: Path, load: bool = False) -> None:
         options = StateDictOptions(ignore_frozen_params=True, strict=False)
         weights, moments = get_state_dict(self.model, self.optimiser, options=options)
         state: dict[str, Any] = {"weights": weights, "moments": moments, "scaler": self.scaler.state_dict()}
-        (dcp.load if load else dcp.save)(state, checkpoint_id=self.flags.out / f"checkpoint-{iteration}")
+        (dcp.load if load else dcp.save)(state, checkpoint_id=folder)
         if load:
             self.scaler.load_state_dict(state["scaler"])
             set_state_dict(
@@ -204,12 +206,43 @@ def gathered(value: Any) -> list[Any]:
     return values
 
 
-def record(out: Path, log: dict[str, Any]) -> None:
-    """The log names the checkpoint to resume from, so it is replaced whole, and only then is the last one deleted."""
+def write_log(out: Path, log: dict[str, Any]) -> None:
     (out / "log.json.new").write_text(json.dumps(log, indent=1))
     (out / "log.json.new").replace(out / "log.json")
-    for folder in set(out.glob("checkpoint-*")) - {out / f"checkpoint-{len(log['train'])}"}:
-        shutil.rmtree(folder)
+
+
+def open_log(flags: argparse.Namespace) -> dict[str, Any]:
+    """That of the run in --out, or a new one. It refuses a folder in which it would replace what it did not write."""
+    free = ("iterations", "out", "server", "init_method", "eval_every")
+    settings = {name: value for name, value in vars(flags).items() if name not in free}
+    log: dict[str, Any] = {"settings": settings | {"ranks": dist.get_world_size()}, "train": [], "eval": []}
+    to_write = ["eval", "lora", "lora_2", "reward.png"]
+    if (flags.out / "log.json").exists():
+        saved = json.loads((flags.out / "log.json").read_text())
+        if saved.get("train") != [] and saved.get("settings") != log["settings"]:
+            problem = f"{flags.out} holds a run with other settings, {saved.get('settings')}"
+            raise SystemExit(f"{problem}; give another --out")
+        log = saved | {"settings": log["settings"]}
+        to_write = []
+    for iteration in range(len(log["train"]) + 1, flags.iterations + 1):
+        if is_saved(iteration, flags):
+            to_write.append(f"checkpoint-{iteration}")
+    for name in to_write:
+        if (flags.out / name).exists():
+            raise SystemExit(f"this run would replace {flags.out / name}; move it away, or give another --out")
+    return log
+
+
+def is_saved(iteration: int, flags: argparse.Namespace) -> bool:
+    return iteration % flags.eval_every == 0 or iteration == flags.iterations
+
+
+def record(out: Path, log: dict[str, Any], previous: int) -> None:
+    """The log names the checkpoint to resume from, so only once it is written is the previous one deleted."""
+    write_log(out, log)
+    (out / DRAFT).rename(out / f"checkpoint-{len(log['train'])}")
+    if previous:
+        shutil.rmtree(out / f"checkpoint-{previous}", ignore_errors=True)
     figure = Figure((6, 3), layout="constrained")
     axes = figure.subplots()
     axes.plot(range(1, len(log["train"]) + 1), [one["reward"] for one in log["train"]], alpha=0.5, label="training")
@@ -220,30 +253,35 @@ def record(out: Path, log: dict[str, Any]) -> None:
 
 
 def train(trainer: Trainer, flags: argparse.Namespace) -> None:
-    free = ("iterations", "out", "server", "init_method", "eval_every")
-    settings = {name: value for name, value in vars(flags).items() if name not in free}
-    log: dict[str, Any] = {"settings": settings | {"ranks": dist.get_world_size()}, "train": [], "eval": []}
-    (flags.out / "eval").mkdir(parents=True, exist_ok=True)
-    if (flags.out / "log.json").exists():
-        saved = json.loads((flags.out / "log.json").read_text())
-        if saved["settings"] != log["settings"]:
-            raise SystemExit(f"{flags.out} holds a run with other settings, {saved['settings']}; give another --out")
-        log = saved
-        trainer.checkpoint(len(log["train"]), load=True)
+    log = open_log(flags)
+    saved = len(log["train"])
+    newest = flags.out / f"checkpoint-{saved}"
+    dist.barrier()
+    if dist.get_rank() == 0:
+        flags.out.mkdir(parents=True, exist_ok=True)
+        write_log(flags.out, log)  # which makes the folder this run's
+        (flags.out / "eval").mkdir(exist_ok=True)
+        if saved and not newest.exists():  # the run was stopped in the middle of `record`
+            (flags.out / DRAFT).rename(newest)
+    dist.barrier()
+    if saved:
+        trainer.checkpoint(newest, load=True)
     training.push(trainer.client, trainer.model)
     log["eval"] = log["eval"] or [[0, trainer.evaluate(0)]]
-    done = len(log["train"])
-    bar = tqdm(range(done + 1, flags.iterations + 1), initial=done, total=flags.iterations, disable=dist.get_rank() > 0)
+    bar = tqdm(
+        range(saved + 1, flags.iterations + 1), initial=saved, total=flags.iterations, disable=dist.get_rank() > 0
+    )
     for iteration in bar:
         log["train"].append(trainer.iterate(iteration))
         if log["train"][-1]["drift"]:
             raise SystemExit(f"the stack and the trainer hold different weights: {log['train'][-1]}")
-        if iteration % flags.eval_every == 0 or iteration == flags.iterations:
+        if is_saved(iteration, flags):
             log["eval"].append([iteration, trainer.evaluate(iteration)])
-            trainer.checkpoint(iteration)
+            trainer.checkpoint(flags.out / DRAFT)
             trainer.export()
             if dist.get_rank() == 0:
-                record(flags.out, log)
+                record(flags.out, log, saved)
+            saved = iteration
         bar.set_postfix(log["train"][-1], evaluation=log["eval"][-1][1])
 
 

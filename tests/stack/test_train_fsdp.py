@@ -1,6 +1,7 @@
 """examples/train_fsdp.py under torchrun, on two ranks."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -36,17 +37,24 @@ def test_with_no_flag_but_its_length_it_raises_the_demo_models_reward_and_its_lo
     client.unload_adapter("trained")
 
 
-def test_a_resumed_run_gives_the_same_bits_and_other_settings_or_a_bad_reward_are_refused(stack, client, tmp_path):
+def test_a_resumed_run_gives_the_same_bits_deletes_only_its_own_and_other_settings_or_a_bad_reward_are_refused(
+    stack, client, tmp_path
+):
     flags = f"--server={stack.address}", "--eval-every=2", "--eval-size=2", "--group-size=4", "--micro-batches=3"
     whole = train(tmp_path / "whole", *flags, "--iterations=4")
     train(tmp_path / "resumed", *flags, "--iterations=2")
+    shutil.copytree(tmp_path / "resumed/checkpoint-2", tmp_path / "resumed/checkpoint-best")
+    for name in ("resumed/checkpoint-500", "taken/checkpoint-2"):
+        (tmp_path / name).mkdir(parents=True)
     assert train(tmp_path / "resumed", *flags, "--iterations=4") == whole
     loras = [load_file(tmp_path / name / "lora/adapter_model.safetensors") for name in ("whole", "resumed")]
     torch.testing.assert_close(*loras, rtol=0, atol=0)
-    assert [folder.name for folder in tmp_path.glob("resumed/checkpoint-*")] == ["checkpoint-4"]
+    kept = {folder.name.partition("-")[2] for folder in tmp_path.glob("resumed/*checkpoint*")}
+    assert kept == {"4", "500", "best"}
     nan = BRIGHTNESS.replace("brightness", "not_a_number")
     for out, flag, message in (
         ("whole", "--lr=1", "give another --out"),
+        ("taken", "--lr=1", "would replace"),
         ("new", nan, "--reward must return a finite"),
     ):
         ran = ranks.torchrun("examples/train_fsdp.py", f"--out={tmp_path / out}", *flags, flag)
