@@ -55,6 +55,10 @@ class Model:
         shapes = {f"{layer}.lora_A.weight": (2, inputs), f"{layer}.lora_B.weight": (outputs, 2)}
         return {name: rng.normal(0, 0.1, shape) for name, shape in shapes.items()}
 
+    def start_adapter(self) -> dict[str, np.ndarray]:
+        """One that no push sends."""
+        return self.adapter(3) | {f"{self.layer[0]}.alpha": np.array(2.0)}
+
     def request(self, rng: random.Random, embedding_width: int) -> tuple[str, dict[str, Any]]:
         """A manner, and the keywords of a request in it."""
         (manner,) = rng.choices(list(self.manners), list(self.manners.values()))

@@ -1,15 +1,17 @@
 """A seeded run of mixed requests on two denoisers, amid kills, freezes, cancels, stalled readers, updates, full disks,
-damaged files, abandoned sleeps and uploads, and changes to the checkpoint's folder. One run has images, large photos,
-masks and unread HTTP replies, and another has clips.
+damaged files, abandoned sleeps and uploads, changes to the checkpoint's folder, forks, suspends with pushes, and a
+paused caller. Last, the whole stack is killed in its sleep and started again, as a requeued job is. One run has images,
+large photos, masks and unread HTTP replies, and another has clips.
 
-Every request that was not cancelled must return the bits of a quiet run at the version that it reports, or be refused
-with the cause by name. No service may ever grow by more than twice its budget. At the end the stack must be healthy,
-and hold no more files or threads than at first.
+Every request that was not cancelled must report the version that it was admitted at and return the bits of a quiet run
+at that version, or be refused with the cause by name. No service may ever grow by more than twice its budget. At the
+end the stack must be healthy, and hold no more files or threads than at first.
 """
 
 import argparse
 import contextlib
 import itertools
+import json
 import os
 import random
 import resource
@@ -31,10 +33,12 @@ from google.protobuf.empty_pb2 import Empty
 from safetensors.numpy import load, save
 
 import flowtick
+from benchmarks import fault_callers
 from benchmarks.fault_requests import MODELS, Model, digest, pixels_of, post_and_read_late
 from benchmarks.footprint import Footprint
 from flowtick.client import uploads
 from flowtick.options import MIB
+from flowtick.service.channels import split
 from flowtick.v1.gateway_pb2_grpc import GatewayStub
 
 FAULTS = (
@@ -73,6 +77,12 @@ def usage(process: psutil.Process) -> dict[str, float]:
     return {"open files": process.num_fds(), "threads": process.num_threads()}
 
 
+def _identity(outcome: flowtick.Result | flowtick.Error) -> object:
+    if isinstance(outcome, flowtick.Error):
+        return outcome
+    return outcome.weights_version, outcome.adapter_version, digest(outcome.tensors)
+
+
 def wait_for(condition: Callable[[], object]) -> None:
     deadline = time.monotonic() + _PATIENCE
     while not condition():
@@ -83,10 +93,18 @@ def wait_for(condition: Callable[[], object]) -> None:
 
 class Run:
     def __init__(
-        self, client: flowtick.Client, http: str, model: Model, folder: Path, seed: int, requests: int, faults: int
+        self,
+        stack: flowtick.Stack,
+        client: flowtick.Client,
+        model: Model,
+        folder: Path,
+        seed: int,
+        requests: int,
+        faults: int,
     ) -> None:
         self.client = client
-        self.http = http
+        self.stack = stack
+        self.http = str(stack.http_address)
         self.model = model
         self.state = folder / "state"
         self.checkpoint = folder / "model"
@@ -110,6 +128,8 @@ class Run:
         self.report = Report()
         self.weights = {"base": 0, "adapter": 0}
         self.versions = {max(model.push(client, *change) for change in self.weights.items()): dict(self.weights)}
+        # No request can have been admitted at a later version than this, which counts a push that is under way.
+        self.newest = max(self.versions)
         self.results: list[tuple[dict[str, Any], int, str]] = []
         self.restarts: list[float] = []
         self.in_flight: set[int] = set()
@@ -139,16 +159,47 @@ class Run:
             self.whole.wait(rng.uniform(0, pause))
 
     def call_over_grpc(self, request: dict[str, Any], manner: str, number: int) -> None:
+        earliest = max(self.versions)
+        latest = None
         with self.client.stream(**request, timeout=_PATIENCE) as events:
             for event in events:
+                latest = latest or self.newest
                 if event.kind == "restart":
                     self.restarts.append(time.monotonic())
                 elif event.result:
-                    self.results.append((request, event.result.weights_version, digest(event.result.tensors)))
+                    self.keep(request, event.result, range(earliest, latest + 1))
                 elif manner == "cancelled" and event.step >= number % 6:
                     break
                 elif manner == "stalled" and event.total and event.step == event.total:
                     time.sleep(2)
+
+    def keep(self, request: dict[str, Any], result: flowtick.Result | flowtick.Error, admitted: range) -> None:
+        """`admitted` holds the versions that the stack may have had when it admitted the request."""
+        if isinstance(result, flowtick.Error):
+            self.report.problems.append(f"seed {request['seed']} failed: {result}")
+            return
+        if result.weights_version not in admitted:
+            self.report.problems.append(f"seed {request['seed']} ran on {result.weights_version}, not in {admitted}")
+        self.results.append((request, result.weights_version, digest(result.tensors)))
+
+    def rollouts(self, count: int, name: str) -> list[dict[str, Any]]:
+        """Plain ones on the adapter."""
+        rng = random.Random(f"{self.seed} {name}")
+        requests: list[dict[str, Any]] = []
+        while len(requests) < count:
+            manner, request = self.model.request(rng, self.width)
+            if manner == "plain":
+                requests.append(request | {"adapter": "policy", "sde_window_size": 2})
+        return requests
+
+    def call_with_a_pause(self) -> None:
+        (request,) = self.rollouts(1, "paused")
+        # With a result too large for gRPC to buffer, so that the call is still open when the caller goes on.
+        request |= {"adapter": None, "height": 128, "width": 128, "return_trajectory_latents": True}
+        earliest = max(self.versions)
+        result = fault_callers.call_with_a_pause(self.client.address, request, self.state.with_name("paused"))
+        self.keep(request, result, range(earliest, self.newest + 1))
+        self.report.counts["paused callers"] += 1
 
     def call_over_http(self, request: dict[str, Any], reads: bool) -> None:
         status, reply = post_and_read_late(self.http, request, reads)
@@ -170,19 +221,60 @@ class Run:
 
     def update(self) -> None:
         rng = random.Random(self.seed)
-        troubles = itertools.cycle((self.fill_disk, self.abandon_uploads, self.abandon_sleep, None))
+        troubles = itertools.cycle(
+            (self.fill_disk, self.abandon_uploads, self.abandon_sleep, self.fork, self.suspend_and_push)
+        )
         while not self.calls_done.wait(rng.uniform(1, 4)):
             with self.changing:
                 self.push("base" if rng.random() < 0.25 else "adapter")
-                trouble = next(troubles)
-                if trouble:
-                    trouble()
+                next(troubles)()
 
     def push(self, kind: str) -> None:
         weights = self.weights | {kind: (self.weights[kind] + 1) % 3}
-        self.versions[self.model.push(self.client, kind, weights[kind])] = weights
+        self.newest = max(self.versions) + 1
+        version = self.model.push(self.client, kind, weights[kind])
+        self.versions = self.versions | {version: weights}  # other threads are reading the old one
         self.weights = weights
         self.report.counts[f"{kind} updates"] += 1
+
+    def fork(self) -> None:
+        problem = fault_callers.fork(self.stack, self.client)
+        if problem:
+            self.report.problems.append(problem)
+        self.report.counts["forks"] += 1
+
+    def suspend_and_push(self) -> None:
+        """Rollouts that have begun keep their adapter through two pushes, and a list waits for the wake."""
+        before = max(self.versions)
+        requests = self.rollouts(12, f"suspend {before}")
+        streams = [self.client.stream(**request, timeout=_PATIENCE) for request in requests[:4]]
+        for stream in streams:
+            next(stream)
+        listed = self.client.rollout_many(requests[4:], 2)
+        self.client.sleep(suspend=True)
+        self.push("adapter")
+        self.push("adapter")
+        self.client.wake()
+        for request, stream in zip(requests, streams, strict=False):
+            self.keep(request, stream.result(), range(before, before + 1))
+        for index, outcome in listed:
+            self.keep(requests[4 + index], outcome, range(before, before + 3, 2))
+        self.report.counts["suspends"] += 1
+
+    def requeue(self, start: Callable[[int], flowtick.Stack]) -> None:
+        """The same command starts the stack again, while a list of prompts waits for it."""
+        requests = self.rollouts(8, "requeue")
+        expected = dict(self.client.rollout_many(requests))
+        self.client.sleep()
+        listed = self.client.rollout_many(requests, 2)
+        self.stack.close()  # which kills every service
+        with start(split(self.stack.address)[1]):
+            outcomes = dict(listed)
+            self.stages()
+        for index, outcome in outcomes.items():
+            if _identity(outcome) != _identity(expected[index]):
+                self.report.problems.append(f"after a requeue, seed {requests[index]['seed']} gave {outcome}")
+        self.report.counts["requeues"] += 1
 
     def fill_disk(self) -> None:
         """For one push, every write of the gateway's to a file fails."""
@@ -229,7 +321,7 @@ class Run:
     def damage(self) -> None:
         """Flip a bit of the stored adapter, have a new denoiser ask for it, and mend it by sending one again."""
         with self.changing:
-            file = max(self.state.glob("updates/*"), key=lambda file: file.stat().st_size)
+            file = self.state / "updates" / f"{self.stored_policy()}.safetensors"
             data = bytearray(file.read_bytes())
             data[-8] ^= 1
             file.write_bytes(data)
@@ -238,6 +330,9 @@ class Run:
             time.sleep(1)
             self.push("adapter")
         self.report.counts["damaged files"] += 1
+
+    def stored_policy(self) -> str:
+        return json.loads((self.state / "state.json").read_text())["state"]["adapters"]["policy"]
 
     def change_checkpoint(self) -> None:
         """Add a stray file, cut the weights short, and write others over them. A denoiser that restarts on those must
@@ -350,16 +445,26 @@ def run(model: str, requests: int, faults: int, seed: int, pause: float = 0) -> 
         "max_queue_bytes": _BUDGETS["gateway"],
         "encoder_memory_budget": _BUDGETS["encoder"],
         "memory_budget": _BUDGETS["denoiser"],
+        # Only where the policy starts: the run trains it from there.
+        "adapter": {"policy": MODELS[model].start_adapter()},
     }
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        flowtick.serve(MODELS[model].write(Path(folder, "model")), **flags, state_dir=Path(folder, "state")) as stack,
-        flowtick.Client(stack.address) as client,
-        ThreadPoolExecutor(_CALLERS + 3) as threads,
-    ):
-        this = Run(client, str(stack.http_address), MODELS[model], Path(folder), seed, requests, faults)
+
+    def start(port: int) -> flowtick.Stack:
+        return flowtick.serve(Path(folder, "model"), **flags, state_dir=Path(folder, "state"), port=port)
+
+    with contextlib.ExitStack() as opened:
+        folder = opened.enter_context(tempfile.TemporaryDirectory())
+        MODELS[model].write(Path(folder, "model"))
+        stack = opened.enter_context(start(0))
+        client = opened.enter_context(flowtick.Client(stack.address))
+        threads = opened.enter_context(ThreadPoolExecutor(_CALLERS + 4))
+        this = Run(stack, client, MODELS[model], Path(folder), seed, requests, faults)
         before = this.usages()
-        background = [threads.submit(this.watch_memory), threads.submit(this.update)]
+        background = [
+            threads.submit(this.watch_memory),
+            threads.submit(this.update),
+            threads.submit(this.call_with_a_pause),
+        ]
         try:
             for task in [threads.submit(this.injure), *(threads.submit(this.call, pause) for _ in range(_CALLERS))]:
                 task.result()
@@ -371,6 +476,7 @@ def run(model: str, requests: int, faults: int, seed: int, pause: float = 0) -> 
         this.report.counts["restarted"] = len(this.restarts)
         this.compare()
         this.check_leftovers(before)
+        this.requeue(start)
     this.report.problems += [f"process {pid} was left" for pid in this.pids - bystanders if psutil.pid_exists(pid)]
     return this.report
 

@@ -12,6 +12,7 @@ def test_kills_freezes_damage_cancels_updates_and_a_changed_checkpoint_change_no
     assert report.problems == []
     assert report.counts["compared"] >= 30 and report.counts["restarted"] and report.counts["adapter updates"]
     troubles = ("full disks", "abandoned sleeps", "abandoned uploads", "damaged files", "changed checkpoints")
+    troubles += ("forks", "suspends", "paused callers", "requeues")
     assert all(report.counts[name] for name in (*troubles, "large", "photo", "mask", "unread"))
 
 
