@@ -59,8 +59,11 @@ def test_a_prompt_file_gives_the_clients_rollouts_a_manifest_and_a_sheet(stack, 
         assert all(str(item) in page for item in shown)
 
 
-def test_a_png_of_a_piped_prompt_carries_the_settings_that_reproduce_it(stack, client, tmp_path):
-    run(stack, "generate", tmp_path, "--prompts", "-", stdin="a red circle, left\n\na blue square\n")
+def test_a_png_of_a_piped_prompt_carries_the_settings_that_reproduce_it_only_when_asked(stack, client, tmp_path):
+    run(stack, "generate", tmp_path, "--prompts", "-", stdin=(prompts := "a red circle, left\n\na blue square\n"))
+    assert b"blue square" not in (tmp_path / "000001-0.png").read_bytes()
+    (tmp_path / "000001.safetensors").unlink()
+    run(stack, "generate", tmp_path, "--prompts", "-", "--metadata-in-files", stdin=prompts)
     assert [line["prompt"] for line in manifest(tmp_path)] == ["a red circle, left", "a blue square"]
     image = Image.open(tmp_path / "000001-0.png")
     settings = json.loads(image.text["flowtick"])
@@ -79,6 +82,7 @@ def test_a_bad_row_is_reported_with_its_line_before_any_work(stack, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_an_interrupted_batch_ends_with_the_files_of_one_that_was_not(stack, client, tmp_path, ocr_prompts):
     (file := tmp_path / "prompts.txt").write_text("\n".join(ocr_prompts[:24]), encoding="utf-8")
     folder, flags = tmp_path / "out", ["--prompts", file]

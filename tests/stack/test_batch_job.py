@@ -120,6 +120,7 @@ def test_a_png_that_was_cut_short_is_made_again(client, tmp_path, left):
     ("flag", "message"),
     [("--vae-tile-above=4096", "vae_tile_above was 4096 and is now unset"), ("--no-exact", "exact was False")],
 )
+@pytest.mark.slow
 def test_a_folder_is_not_continued_without_a_flag_that_it_began_with(
     running, bare_stages, client, tmp_path, flag, message
 ):

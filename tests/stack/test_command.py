@@ -50,6 +50,18 @@ def test_generate_writes_what_the_client_returns(stack, client, tmp_path):
     )
 
 
+def test_generate_keeps_earlier_files_unless_one_is_named(stack, tmp_path):
+    common = "generate", "a red circle", "--server", stack.address, "--num-inference-steps", 2
+    (tmp_path / "out2.png").write_bytes(b"mine")
+    said = [run(*common, "--seed", seed, cwd=tmp_path).stderr for seed in range(2)]
+    files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    assert files.keys() == {"out.png", "out2.png", "out3.png"} and "wrote out3.png" in said[1]
+    assert files["out2.png"] == b"mine" and files["out.png"] != files["out3.png"]
+    assert b"circle" not in files["out.png"]
+    run(*common, "-o", "out2.png", "--metadata-in-files", cwd=tmp_path)
+    assert json.loads(Image.open(tmp_path / "out2.png").text["flowtick"])["parameters"]["prompt"] == "a red circle"
+
+
 def test_a_run_is_handed_from_one_command_to_another(stack, client, tmp_path):
     common = "generate", "a red circle", "--server", stack.address, "--seed", 1, "--num-inference-steps", 4
     run(*common, "--stop-step", 2, "--output-type", "latent", "-o", "half.png", cwd=tmp_path)
@@ -88,6 +100,7 @@ def test_help_imports_nothing_heavy():
     )
 
 
+@pytest.mark.slow
 def test_common_mistakes_get_one_plain_sentence_with_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -113,6 +126,7 @@ def test_a_model_too_large_for_memory_is_refused_before_it_is_read():
         Placement.choose(ModelOptions(device="cpu")).require_room(10**15)
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_and_unknown_flags_are_named(tmp_path):
     with refused("denoiser", "did you mean denoisers"):
         flowtick.serve(denoiser=2)
@@ -125,6 +139,7 @@ def test_a_damaged_checkpoint_and_unknown_flags_are_named(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_ending_the_launcher_as_it_starts_leaves_no_process(running, number):
     launcher = psutil.Process(running.run(*COMMAND, "serve", "--port=0").process.pid)
     children = eventually(lambda: len(found := launcher.children()) == 2 and found)
@@ -135,6 +150,7 @@ def test_ending_the_launcher_as_it_starts_leaves_no_process(running, number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_sigterm_drains_and_ctrl_c_does_not_and_neither_leaves_a_process(running, number):
     launcher = running.run(*COMMAND, "serve", "--port=0", "--device=cpu", "--threads=1", services.FAULTY)
     steps = 30 if number == signal.SIGTERM else 2000

@@ -19,6 +19,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_a_pages_examples_run_in_order_with_nothing_supplied(page, tmp_path):
     script = "\n".join(EXAMPLE.findall(page.read_text()))
     ended = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)

@@ -172,6 +172,7 @@ def test_a_full_queue_says_when_to_retry_and_the_client_does(client, gateway):
     wait_until_idle(client)
 
 
+@pytest.mark.slow
 def test_800_mebibytes_pass_through_a_gateway_that_stays_under_200(client, gateway):
     request = pb.Request(prompt="a", num_inference_steps=2, extra_args={"fault": "bulk"})
     peak = received = 0

@@ -1,5 +1,6 @@
 """A stage stays within twice its budget above idle, whatever is queued. The kernel reports its peak."""
 
+import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +16,7 @@ from tools import random_families
 BUDGET = 512 * MIB
 
 
+@pytest.mark.slow
 def test_24_queued_photos_are_decoded_only_as_they_fit_and_a_small_edit_passes_them(tmp_path):
     model = random_families.write(tmp_path / "model", random_families.qwen_image_edit)
     large = photo(6000, 4000)
@@ -35,6 +37,18 @@ def test_24_queued_photos_are_decoded_only_as_they_fit_and_a_small_edit_passes_t
         assert used.growth < 16 * MIB
 
 
+@pytest.mark.slow
+def test_large_files_that_wait_for_the_encoder_count_against_its_budget():
+    grain = np.random.default_rng(0).integers(0, 256, (2000, 2500, 3), np.uint8)
+    Image.fromarray(grain).save(file := io.BytesIO(), "BMP")
+    with stress.serving(encoder_memory_budget=(budget := 96 * MIB)) as client, ThreadPoolExecutor(20) as threads:
+        used = footprint.of_stage(client, "encoder")
+        edits = [threads.submit(client.generate, **stress.EDIT, image=file.getvalue()) for _ in range(20)]
+        assert all(edit.result().images for edit in edits)
+        assert used.growth < 2 * budget < 20 * file.tell()
+
+
+@pytest.mark.slow
 def test_a_50_megapixel_photo_with_its_mask_and_a_panorama_are_within_the_default_limits(client):
     mask = Image.new("1", size := (8660, 5774))
     mask.paste(1, (0, 0, 4000, 5774))

@@ -10,14 +10,20 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 from PIL import Image
+from safetensors.numpy import save_file
 
+import flowtick
+from flowtick.cli import COMMANDS
+from tests.support.checks import LORA
 from tests.support.services import ROOT
 from tools.shapes import Scene, judge
 
+pytestmark = pytest.mark.slow
 PIP = sys.executable, "-m", "pip", "--quiet"
 
 
@@ -36,7 +42,7 @@ def test_the_wheel_holds_the_protos_the_types_and_the_data(wheel):
     assert wheel.stat().st_size < 15e6 and not any(name.startswith(("tests", "tools")) for name in names)
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_package_generates_from_another_folder(request, source, tmp_path):
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
@@ -59,9 +65,11 @@ def test_an_installed_package_generates_from_another_folder(request, source, tmp
     assert Scene("red", "circle").accepts(judge(np.asarray(Image.open(tmp_path / "out.png"))))
 
 
-@pytest.mark.slow
-def test_the_readmes_few_packages_are_all_that_a_client_needs(wheel, client, tmp_path):
+def test_the_readmes_few_packages_run_the_client_and_every_command_that_takes_a_server(wheel, client, tmp_path):
     packages = re.search(r"--no-deps \.\npip install (.*)", (ROOT / "README.md").read_text())[1].split()
+    declared = {one.name: one.specifier for one in map(Requirement, PROJECT["dependencies"])}
+    for one in map(Requirement, packages):  # a release that the project excludes is excluded there too
+        assert {bound for bound in declared[one.name] if bound.operator == "!="} <= set(one.specifier)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv"], check=True)
     install = [*PIP, "--python", venv / "bin/python", "install", "--no-compile", "-c", ROOT / "constraints.txt"]
     subprocess.run([*install, *packages], check=True)
@@ -80,18 +88,24 @@ flowtick.contact_sheet(flowtick.load("group.safetensors"), "sheet.html")
 """
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     subprocess.run([venv / "bin/python", "-c", script], cwd=tmp_path, env=environment, check=True)
-    command = [
-        venv / "bin/flowtick",
-        "generate",
-        "a red circle",
-        "-o",
-        "out.png",
-        "--seed=0",
-        "--server",
-        client.address,
-    ]
-    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+
+    def command(*words):
+        line = [venv / "bin/flowtick", *words, "--server", client.address]
+        return subprocess.check_output(line, cwd=tmp_path, env=environment, text=True)
+
+    save_file(LORA, tmp_path / "style.safetensors")
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a red circle"]}), tmp_path / "prompts.parquet")
+    (tmp_path / "prompts.csv").write_text("prompt,seed\na blue square,1\n")
+    command("generate", "a red circle", "-o", "out.png", "--seed=0")
     assert Scene("red", "circle").accepts(judge(np.asarray(Image.open(tmp_path / "out.png"))))
+    command("adapter", "load", "alone", "style.safetensors")
+    assert "alone: rank 1" in command("adapter", "list") and "alone: rank 1" in command("status")
+    command("generate", "--prompts=prompts.csv", "-o", "edits", "--image=out.png", "--num-inference-steps=4")
+    command("rollout", "--prompts=prompts.parquet", "-o", "rollouts", "--adapter=alone", "--num-inference-steps=4")
+    command("adapter", "unload", "alone")
+    assert flowtick.load(tmp_path / "edits/000000.safetensors").seeds == [1]
+    assert flowtick.load(tmp_path / "rollouts/000000.safetensors").adapter_version
+    assert COMMANDS.keys() - {"generate", "rollout", "adapter", "status"} == {"serve", "verify"}  # which load a model
 
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -113,7 +127,7 @@ def test_every_extra_resolves_to_released_versions(extra):
 
 
 def test_every_minimum_version_can_be_installed_beside_the_others():
-    extras = ("ray", "train", "video")
+    extras = ("heic", "ray", "train", "video")
     lowest = resolved("--resolution=lowest-direct", "--only-binary=:all:", *(f"--extra={name}" for name in extras))
     lines = [*PROJECT["dependencies"], *(line for name in extras for line in PROJECT["optional-dependencies"][name])]
     minimums = {

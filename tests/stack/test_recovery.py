@@ -53,6 +53,7 @@ def replace(stack, module, number=signal.SIGKILL):
         eventually(lambda: healthy(stack.address), 60)
 
 
+@pytest.mark.slow
 def test_a_gateway_without_its_state_refuses_until_the_weights_are_sent_again(running, bare_stages):
     def restart(**options):
         for earlier in gateways:
@@ -82,6 +83,7 @@ def test_a_gateway_without_its_state_refuses_until_the_weights_are_sent_again(ru
     assert not client.status().damaged
 
 
+@pytest.mark.slow
 def test_a_sleep_fails_while_a_denoiser_is_frozen_and_is_called_off(running, bare_stages):
     client = running.client(running.gateway(bare_stages, "--replica-wait=1"))
     expected = client.rollout(**QUICK)
@@ -97,6 +99,7 @@ def test_a_sleep_fails_while_a_denoiser_is_frozen_and_is_called_off(running, bar
     assert_same_bits(client.rollout(**QUICK), expected)
 
 
+@pytest.mark.slow
 def test_400_cancelled_uploads_leave_no_file(running, bare_stages, tmp_path):
     gateway = running.gateway(bare_stages, f"--state-dir={tmp_path}")
     client = running.client(gateway)
@@ -126,6 +129,7 @@ def test_a_stored_adapter_that_the_denoiser_refuses_fails_only_its_own_requests(
         client.generate(**QUICK, adapter="odd")
 
 
+@pytest.mark.slow
 def test_a_released_state_folder_opens_beside_later_stray_files_and_never_for_another_model(tmp_path):
     model = shutil.copytree(DEMO, tmp_path / "model")
     state = shutil.copytree(RELEASED / "state", tmp_path / "state")
@@ -135,9 +139,9 @@ def test_a_released_state_folder_opens_beside_later_stray_files_and_never_for_an
     with flowtick.serve(model, state_dir=state, **ONE_CORE) as stack, flowtick.Client(stack.address) as client:
         result = client.generate(**QUICK, adapter="policy", output_type="latent")
         np.testing.assert_allclose(result.latents, flowtick.load(RELEASED / "latents.safetensors").latents, atol=1e-4)
-        served = client.capabilities()
+        served = client.capabilities(sampled=True)
         assert fingerprints.of_model(served).index("e2befc168c71791b") == 2
-        png = client.generate(**QUICK, output_type="png").images[0]
+        png = client.generate(**QUICK, output_type="png", metadata=True).images[0]
         assert json.loads(png.info["flowtick"])["fingerprint"] == served.fingerprint
         eventually(lambda: json.loads((state / "state.json").read_text())["format"] == 3)
         # From now on, no stray file matters.
@@ -148,12 +152,14 @@ def test_a_released_state_folder_opens_beside_later_stray_files_and_never_for_an
         with flowtick.Client(stack.address) as again:
             assert_same_bits(again.generate(**QUICK, adapter="policy", output_type="latent"), result)
             assert again.capabilities().fingerprint == served.fingerprint
+            assert not again.capabilities().sampled_fingerprint  # which no start works out any more
     edit(model / TRANSFORMER, lambda tensors: tensors | {"img_in.bias": tensors["img_in.bias"] + 1})
     with refused("state_dir", "another model"):
         flowtick.serve(model, state_dir=state, **ONE_CORE)
     assert len(list(state.glob("updates/*"))) == 2
 
 
+@pytest.mark.slow
 def test_a_stack_outlives_its_temporary_folder_and_a_frozen_stage():
     with flowtick.serve(**ONE_CORE, freeze_timeout=3) as stack:
         with flowtick.Client(stack.address) as client:
@@ -212,7 +218,7 @@ def test_a_replica_that_differs_only_where_samples_miss_is_refused_and_so_is_an_
     encoders = [running.encoder(f"--model={folder}") for folder in (tuned, base)]
     denoisers = [running.denoiser(f"--model={folder}") for folder in (base, tuned)]
     alone = [running.client(running.gateway(pair)) for pair in zip(encoders[::-1], denoisers, strict=True)]
-    first, second = (client.capabilities() for client in alone)
+    first, second = (client.capabilities(sampled=True) for client in alone)
     assert first.sampled_fingerprint == second.sampled_fingerprint and first.fingerprint != second.fingerprint
     mixed = running.client(running.gateway([encoders[1], *denoisers]))
     assert ["another model" in stage.problem for stage in stages(mixed, "denoiser")] == [False, True]

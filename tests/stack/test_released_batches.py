@@ -75,6 +75,7 @@ def test_the_command_makes_the_missing_row_that_the_release_made(stack, tmp_path
 
 
 @pytest.mark.parametrize("name", ["qwen", "flux_img2img", "flux_adapter", "wan", "sensenova_edit"])
+@pytest.mark.slow
 def test_each_row_runs_again_to_the_releases_pixels(tmp_path, name):
     without_recipe = shutil.ignore_patterns("flowtick.json")
     model = MODELS.get(COMMANDS[name]["model"]) or shutil.copytree(DEMO, tmp_path / "qwen", ignore=without_recipe)

@@ -19,6 +19,7 @@ from flowtick.service.probe import healthy
 from tests.support import services
 from tests.support.checks import LORA, assert_same_bits, denoising, eventually, refused, stages, wait_until_idle
 
+pytestmark = pytest.mark.slow
 SLOW = {
     "prompt": "a red circle",
     "seed": 1,
@@ -59,7 +60,6 @@ def test_a_restarted_gateway_keeps_its_address_and_its_weights(pair):
     assert result.weights_version == 2
 
 
-@pytest.mark.slow
 def test_a_request_that_kills_two_replicas_is_failed_and_its_neighbours_get_one_whole_run(pair):
     with flowtick.Client(pair.address) as client:
         expected, before = client.rollout(**SLOW, adapter="a"), {stage.pid for stage in stages(client, "denoiser")}
@@ -74,7 +74,6 @@ def test_a_request_that_kills_two_replicas_is_failed_and_its_neighbours_get_one_
         assert before.isdisjoint(stage.pid for stage in stages(client, "denoiser"))
 
 
-@pytest.mark.slow
 def test_replicas_join_by_name_are_checked_drain_and_exit_when_hung(running, bare_stages, tmp_path):
     """One story, since each denoiser takes seconds to start."""
     shutil.copytree(DEMO, other := tmp_path / "other")

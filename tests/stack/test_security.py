@@ -1,6 +1,8 @@
 """Tokens, TLS, and what can be seen from outside: logs and metrics."""
 
 import json
+import subprocess
+import sys
 import urllib.error
 import urllib.request
 
@@ -11,6 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import flowtick
 from flowtick import v1 as pb
+from flowtick.options import ServerOptions
+from flowtick.service import server
 from flowtick.service.probe import healthy
 from flowtick.v1 import gateway_pb2, stages_pb2
 from flowtick.v1.gateway_pb2_grpc import GatewayStub
@@ -34,6 +38,7 @@ def guarded(certificate):
         yield {"Encoder": encoder, "Denoiser": denoiser, "Gateway": running.start("gateway", *targets, *flags)}
 
 
+@pytest.mark.slow
 def test_every_call_but_health_needs_the_token(guarded, certificate):
     credentials = grpc.ssl_channel_credentials(certificate.read_bytes())
     declared = {**gateway_pb2.DESCRIPTOR.services_by_name, **stages_pb2.DESCRIPTOR.services_by_name}
@@ -51,6 +56,7 @@ def test_every_call_but_health_needs_the_token(guarded, certificate):
                     assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED, method.name
 
 
+@pytest.mark.slow
 def test_the_client_sends_the_token_over_tls(guarded, certificate, monkeypatch):
     address = named(guarded["Gateway"])
     with flowtick.Client(address, tls=certificate) as client, refused("token", code=grpc.StatusCode.UNAUTHENTICATED):
@@ -66,12 +72,32 @@ def test_the_client_sends_the_token_over_tls(guarded, certificate, monkeypatch):
         assert client.capabilities().methods
 
 
-def test_binding_beyond_loopback_without_a_token_earns_a_warning(running, bare_stages):
-    cases = (([], False), (["--host=0.0.0.0"], True), (["--host=0.0.0.0", "--token=x"], False))
-    for flags, warned in cases:
-        gateway = running.gateway(bare_stages, *flags)
-        assert gateway.address.startswith("0.0.0.0" if flags else "127.0.0.1")
-        assert ("set --token" in gateway.log) == warned
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["flowtick", "serve"],
+        ["flowtick.http"],
+        ["gateway", "--denoiser=127.0.0.1:1"],
+        ["gateway", "--denoiser=127.0.0.1:1", "--published=50051"],
+        ["encoder_svc"],
+        ["denoise_svc"],
+    ],
+    ids=" ".join,
+)
+@pytest.mark.slow
+def test_nothing_starts_beyond_loopback_without_a_token(command):
+    flags = "--host=0.0.0.0", "--port=0"
+    done = subprocess.run([sys.executable, "-m", *command, *flags], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and "set FLOWTICK_TOKEN" in done.stderr and not done.stdout
+
+
+def test_in_a_container_the_published_address_decides_whether_a_token_is_needed():
+    for published in ("none", "127.0.0.1:50051", "[::1]:8000", "127.0.0.1:"):
+        server.check(ServerOptions(host="0.0.0.0", port=0, published=published))
+    for published in ("50051", "0.0.0.0:50051", "[::]:8000", "192.0.2.1:8000", ""):
+        server.check(ServerOptions(port=0, published=published, token=TOKEN))
+        with refused("token", "FLOWTICK_TOKEN"):
+            server.check(ServerOptions(port=0, published=published))
 
 
 @pytest.mark.parametrize("asked", [False, True])

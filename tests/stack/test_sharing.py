@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import resource
 import shutil
-import sys
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +25,6 @@ from tests.support.checks import LORA, assert_same_bits, denoising, eventually, 
 QUICK = {"prompt": "a red circle", "seed": 1, "num_inference_steps": 2, "height": 32, "width": 32}
 ENDLESS = {"prompt": "a", "num_inference_steps": 2000, "height": 16, "width": 16, "extra_args": {"fault": "slow"}}
 BIAS = {"proj_out.bias": np.full(64, 0.1, np.float32)}
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="limits and measures a process as Linux does")
 
 
 @pytest.fixture
@@ -47,6 +45,7 @@ def waits(client, words):
     return any(words in line for line in client.status().waiting)
 
 
+@pytest.mark.slow
 def test_damage_fails_only_those_who_need_the_update_and_sending_it_again_mends_it(start, tmp_path):
     _, client = start(kept := f"--state-dir={tmp_path}")
     files = {}
@@ -84,7 +83,6 @@ def test_a_folder_of_format_2_opens_and_its_damaged_base_update_is_mended(start,
     assert_same_bits(client.rollout(**QUICK, adapter="policy"), expected)
 
 
-@linux_only
 def test_wake_and_unload_work_on_a_full_disk_and_are_saved_when_it_has_room(start, tmp_path):
     gateway, client = start(f"--state-dir={tmp_path}")
     client.load_adapter("a", LORA)
@@ -156,7 +154,7 @@ def test_the_generate_token_cannot_change_the_stack_and_adapters_are_bounded_and
         flowtick.serve(generate_token="alone")
 
 
-@linux_only
+@pytest.mark.slow
 def test_the_gateway_holds_at_most_twice_its_queue_bytes(start):
     gateway, client = start(f"--max-queue-bytes={96 * MIB}", queue_wait=0)
     client.generate(**QUICK)

@@ -287,6 +287,7 @@ def test_sleep_waits_for_requests_and_updates_work_while_asleep(client, base):
     assert client.rollout(**REQUEST, adapter="a").weights_version == version
 
 
+@pytest.mark.slow
 def test_a_restarted_gateway_serves_what_it_stored_and_never_a_mix(running, bare_stages, base, tmp_path):
     def restart(*flags):
         gateway.stop()

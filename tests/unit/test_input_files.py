@@ -2,12 +2,15 @@
 
 import io
 import random
+import struct
+import sys
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 
 import flowtick
 from flowtick.client.request import build
@@ -183,3 +186,56 @@ def test_a_mask_marks_its_light_part_however_it_is_stored(mask):
 def test_a_mask_that_marks_nothing_or_could_mean_either_part_is_refused(mask, message):
     with refused("mask_image", message):
         marked(mask)
+
+
+def display_p3(padding=0):
+    """lcms' own sRGB profile with the primaries of Apple's Display P3, which shares its curves."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = {b"rXYZ": (0.51512, 0.24120, -0.00105), b"gXYZ": (0.29198, 0.69225, 0.04189)}
+    primaries[b"bXYZ"] = 0.15710, 0.06657, 0.78407
+    for tag, xyz in primaries.items():
+        (start,) = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        struct.pack_into(">3i", profile, start + 8, *(round(65536 * value) for value in xyz))
+    return bytes(profile) + random.Random(0).randbytes(padding)
+
+
+# One green, as Display P3 and sRGB each write it.
+P3_GREEN, SRGB_GREEN = (94, 197, 80), (30, 200, 60)
+
+
+@pytest.mark.parametrize("padding", [0, 1_500_000])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "WEBP", "AVIF", "HEIF", "PIL", "palette"])
+def test_a_colour_profile_of_any_size_is_applied(kind, padding):
+    image = Image.new("RGB", (64, 64), P3_GREEN)
+    image.info["icc_profile"] = profile = display_p3(padding)
+    if kind in ("PIL", "palette"):
+        (file,) = build({"image": image.quantize() if kind == "palette" else image}).image
+    else:
+        pillow_heif.register_heif_opener()
+        file = (
+            saved(image, kind, icc_profile=profile, quality=100, lossless=True)
+            if kind != "TIFF"
+            else saved(image, kind)
+        )
+    assert grey_levels_apart(images.decode(file, "it").getpixel((9, 9)), (*SRGB_GREEN, 255)) <= 5
+
+
+def test_a_profile_changes_neither_alpha_nor_a_mask():
+    image = Image.new("RGBA", (8, 8), (*P3_GREEN, 77))
+    assert images.decode(saved(image, icc_profile=display_p3()), "it").getpixel((0, 0))[3] == 77
+    mask = image.convert("RGB")
+    np.testing.assert_array_equal(images.decode_mask(saved(mask, icc_profile=display_p3())), mask.convert("L"))
+
+
+def test_a_phones_heic_is_read_upright_and_without_its_extra_the_error_names_that(monkeypatch):
+    pillow_heif.register_heif_opener()
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    file = saved(PHOTO, "HEIF", exif=exif.tobytes(), quality=-1, chroma=444)
+    assert images.size_of(file, "it") == (24, 40)
+    assert grey_levels_apart(images.decode(file, "it").convert("RGB"), np.rot90(PIXELS, -1)) <= 3
+    with refused("image", "cannot be"):
+        images.decode(file[:-100], "it")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with refused("image", "`heic` extra"):
+        images.size_of(file, "it")

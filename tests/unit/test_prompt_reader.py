@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 from hypothesis import given
@@ -301,3 +302,65 @@ def test_an_adapter_version_column_sets_its_parameter_only_when_that_is_asked_fo
     table = "prompt,adapter_version\na,3\n"
     assert read("p.csv", table) == [({"prompt": "a"}, {"adapter_version": "3"})]
     assert read("p.csv", table, parameter=["adapter_version"]) == [({"prompt": "a", "adapter_version": 3}, {})]
+
+
+@pytest.mark.parametrize("name", ["data-00000-of-00001.arrow", "table.feather", "no suffix"])
+@pytest.mark.parametrize("writer", [pyarrow.ipc.new_stream, pyarrow.ipc.new_file])
+def test_arrow_is_read_as_a_stream_and_as_a_file(read, name, writer):
+    rows = pyarrow.Table.from_pylist(OBJECTS)
+    with writer(file := io.BytesIO(), rows.schema) as writing:
+        writing.write_table(rows)
+    assert read(name, file.getvalue()) == ROWS
+    with refused("prompts", "cannot be read as Arrow"):
+        read(name, file.getvalue()[:-30])
+
+
+def test_any_column_can_set_any_parameter_and_a_column_of_images_is_never_passed_over(read):
+    columns = {"instruction": ["add a kite"], "input_image": [{"bytes": b"file", "path": None}], "n": [3], "seed": [9]}
+    gedit = parquet(columns)
+    with refused("prompts", "row 1: the column 'input_image' holds images.*--parameter image=input_image"):
+        read("p.parquet", gedit, column="instruction")
+    (row,) = read("p.parquet", gedit, column="instruction", parameter=["image=Input Image", "seed=n"])
+    assert row == ({"prompt": "add a kite", "image": [b"file"], "seed": 3}, {"seed": 9})
+    (row,) = read("p.parquet", gedit, column="instruction", metadata=["input_image"])
+    assert row[0] == {"prompt": "add a kite", "seed": 9}
+    with refused("prompts", "no column 'typo'"):
+        read("p.csv", "prompt,n\na,1\n", parameter=["seed=typo"])
+    for entries in (["nothing=n"], ["prompt=n"], ["seed=n", "height=n"]):
+        with refused("parameter"):
+            read("p.csv", "prompt,n\na,1\n", parameter=entries)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("prompt,count\na cat,1\na dog,2\nTotal,3\n,\n", "line 4: 'Total' looks like a row of totals"),
+        ("id;prompt\n1;a cat\nGrand total:;1\n", "line 3: 'Grand total:' looks like"),
+        ("prompt\na cat\nTOTAL\n", "line 3: 'TOTAL' looks like"),
+        ('prompt,seeds\na cat,"1,234"\n', r"line 2: seeds: 1,234 is ambiguous; write 1234 for one seed, or \[1,234]"),
+        ('prompt,seed\n"a cat,1\na dog,2\na ruler of 12",3\n', "line 2: a quote joins it to the rows down to line 4"),
+    ],
+)
+def test_a_spreadsheets_accidents_are_named_by_their_row(read, text, message):
+    with refused("prompts", message):
+        read("p.csv", text)
+
+
+def test_what_only_resembles_those_accidents_is_read(read):
+    rows = read("p.csv", 'prompt,seeds\nTotal,"1,2"\n"a cat, asleep\nin oils","[1,234]"\na total eclipse,7\n')
+    assert [parameters["seeds"] for parameters, _ in rows] == [[1, 2], [1, 234], [7]]
+
+
+@pytest.mark.parametrize("prompt", ["", "  ", None])
+def test_in_every_format_only_a_row_with_an_image_may_have_an_empty_prompt(read, folder, prompt):
+    def files(row):
+        yield "p.jsonl", json.dumps(row)
+        yield "p.parquet", parquet(pyarrow.Table.from_pylist([row]))
+        yield "p.csv", table(rows=[row, row.values()])
+
+    (folder / "in.png").write_bytes(b"")
+    for name, content in files({"prompt": prompt, "seed": 1}):
+        with refused("prompts", "the prompt is empty"):
+            read(name, content)
+    for name, content in files({"prompt": prompt, "image": "in.png"}):
+        assert read(name, content)[0][0]["prompt"].strip() == ""
