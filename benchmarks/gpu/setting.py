@@ -56,8 +56,8 @@ class Setting:
 
     @property
     def compiler(self) -> str:
-        """On a CPU, Inductor would spend minutes on C++ that says nothing of a GPU. The tracing is the same."""
-        return "inductor" if self.placement.cuda else "aot_eager"
+        """On a CPU, Inductor would spend minutes on C++ that says nothing of a GPU. Dynamo still traces."""
+        return "inductor" if self.placement.cuda else "eager"
 
     def checkpoint(self, model: published.Model) -> Checkpoint:
         folder = self.scratch / f"{model.family.__name__}-{model.config['num_layers']}"
