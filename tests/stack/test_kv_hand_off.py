@@ -175,6 +175,7 @@ def test_a_bad_request_is_refused_before_its_thought(split):
         next(stream)
 
 
+@pytest.mark.slow
 def test_a_request_keeps_its_weights_from_the_preparer_to_the_denoiser(whole, split):
     name = "language_model.model.norm_mot_gen.weight"
     whole.load_adapter("a", lora(0), alpha=2)
@@ -208,6 +209,7 @@ def test_if_either_side_dies_the_caller_gets_one_whole_run(whole, split, role):
     wait_until_idle(split)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="measures a process as Linux does")
 def test_a_burst_of_long_prompts_keeps_the_gateway_within_twice_its_queue_bytes(split):
     count = 150
@@ -235,4 +237,4 @@ def test_a_burst_of_long_prompts_keeps_the_gateway_within_twice_its_queue_bytes(
 
 def test_preparers_are_refused_for_a_model_without_a_cache():
     with pytest.raises(flowtick.Error, match=r"preparers: .*no KV cache"):
-        flowtick.serve(pipeline="examples.custom_pipeline:ColourPipeline", device="cpu", threads=1, preparers=1)
+        forks.serve(pipeline="examples.custom_pipeline:ColourPipeline", device="cpu", threads=1, preparers=1)

@@ -82,6 +82,7 @@ def split():
         yield client
 
 
+@pytest.mark.slow
 def test_adapters_updates_sleep_and_cancelling_work_as_on_one_device(split):
     local = Local("demo")
     local.load_adapter("a", LORA)
@@ -171,7 +172,7 @@ def test_a_layout_that_cannot_work_is_refused_at_start_up():
     with refused("offload", "--shard-weights"):
         flowtick.serve(offload=True, shard_weights=True, cfg_parallel=True)
     with refused("sequence_parallel", "other bits"):
-        flowtick.serve(device="cpu", eager=True, sequence_parallel=2)
+        forks.serve(device="cpu", eager=True, sequence_parallel=2)
 
 
 def test_on_ray_a_denoisers_gpus_are_on_one_node():

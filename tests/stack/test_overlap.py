@@ -274,4 +274,4 @@ def test_a_bad_score_or_setting_is_named_and_harms_no_other_request(own):
     ):
         with refused(field, match):
             own.scout(**good | wrong)
-    assert_same_bits(other.result(), own.generate(**SLOW))
+    assert_same_bits(other.result(), own.stream(**SLOW).result())
