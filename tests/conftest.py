@@ -103,7 +103,7 @@ def ocr_prompts():
 @pytest.fixture(scope="session")
 def bare_stages():
     """An encoder and a denoiser that misbehaves on request, for gateways that tests start themselves."""
-    with services.Services() as running:
+    with services.Services(forked=True) as running:
         # A budget that does not depend on this machine's free memory.
         yield running.encoder(), running.denoiser(f"--memory-budget={2**40}")
 

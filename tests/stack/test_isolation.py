@@ -122,6 +122,7 @@ def test_a_stalled_reader_holds_no_ones_turn_and_is_dropped_in_the_end(client, g
             list(stalled)
 
 
+@pytest.mark.slow
 def test_a_short_request_starts_within_two_ticks_behind_a_full_queue(running, bare_stages):
     denoiser = running.denoiser("--token-budget=200", "--memory-budget=3000000")
     client = running.client(running.gateway([bare_stages[0], denoiser]))

@@ -206,6 +206,7 @@ def test_a_base_update_is_taken_once_no_request_is_suspended_and_one_after_wake_
     assert own.rollout(**QUICK).weights_version == version + 1
 
 
+@pytest.mark.slow
 def test_a_denoiser_that_dies_while_suspended_loses_no_request():
     flags = {"device": "cpu", "threads": 1, "pipeline": "tests.support.faulty:Faulty"}
     with forks.serve(**flags) as stack, flowtick.Client(stack.address) as client:
@@ -274,4 +275,4 @@ def test_a_bad_score_or_setting_is_named_and_harms_no_other_request(own):
     ):
         with refused(field, match):
             own.scout(**good | wrong)
-    assert_same_bits(other.result(), own.stream(**SLOW).result())
+    assert_same_bits(other.result(), own.rollout(**SLOW))

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import math
 import subprocess
+import sys
 import tempfile
 import traceback
 from dataclasses import dataclass, field
@@ -18,7 +19,6 @@ import torch
 import torch.nn.functional as F
 import torch.utils._device
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from flowtick.nn.kernels import Spans, probe
 from flowtick.nn.kernels.native import NativeKernels
@@ -49,9 +49,10 @@ class Events:
     flash_switches_above: float = math.inf
 
     def wait(self, why):
-        ours = [frame for frame in traceback.extract_stack() if "/torch/" not in frame.filename]
-        frame = next(frame for frame in reversed(ours) if frame.filename != __file__)
-        self.waits.append((frame.name, f"{frame.filename}:{frame.lineno} {why}"))
+        for frame, line in traceback.walk_stack(sys._getframe()):
+            file = frame.f_code.co_filename
+            if "/torch/" not in file and file != __file__:
+                return self.waits.append((frame.f_code.co_name, f"{file}:{line} {why}"))
 
 
 EVENTS = Events()
@@ -80,13 +81,25 @@ class OnGpu(torch.Tensor):
         return self.values_on_host.data_ptr()
 
 
+def each_tensor(function, value):
+    """As torch's `tree_map_only`, in which the fake would spend most of its time."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)([each_tensor(function, item) for item in value])
+    if type(value) is dict:
+        return {key: each_tensor(function, item) for key, item in value.items()}
+    return value
+
+
 def on_host(value):
-    return tree_map_only(OnGpu, lambda tensor: tensor.values_on_host, value)
+    return each_tensor(lambda tensor: tensor.values_on_host if isinstance(tensor, OnGpu) else tensor, value)
 
 
 def dispatch(operator, args, kwargs):
     kind = operator.overloadpacket
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = []
+    each_tensor(tensors.append, (args, kwargs))
     from_gpu = any(isinstance(tensor, OnGpu) for tensor in tensors)
     from_host = any(tensor.is_cpu and tensor.ndim for tensor in tensors)
     target = kwargs.get("device")
@@ -110,8 +123,8 @@ def dispatch(operator, args, kwargs):
             aten.as_strided_(args[0], result.shape, result.stride(), result.storage_offset())
     if operator._schema.is_mutable:
         given = {id(on_host(tensor)): tensor for tensor in tensors}
-        return tree_map(lambda leaf: given.get(id(leaf), leaf), result)
-    return tree_map_only(torch.Tensor, OnGpu, result) if to_gpu else result
+        return each_tensor(lambda leaf: given.get(id(leaf), leaf), result)
+    return each_tensor(OnGpu, result) if to_gpu else result
 
 
 def would_wait(kind, args, kwargs, mixed, crossing):
