@@ -20,6 +20,7 @@ import signal
 import tempfile
 import threading
 import time
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -488,6 +489,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", choices=list(MODELS), action="append", help="(default: each in turn)")
     given = parser.parse_args()
+    warnings.simplefilter("ignore", flowtick.RequestWarning)  # the photos are stretched on purpose
     failed = False
     for name in given.model or MODELS:
         outcome = run(name, given.requests, given.faults, given.seed)

@@ -71,8 +71,9 @@ class Verification:
             device = torch.cuda.get_device_name(placement.device)
         model = f"{self._checkpoint.name} ({self._model.pipeline})"
         work = f"{request['width']}×{request['height']}, {request['num_inference_steps']} steps"
-        libraries = ("flowtick", "torch", "diffusers", "transformers", "peft")
+        libraries = ("torch", "diffusers", "transformers", "peft")
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries)
+        versions = f"flowtick {flowtick.__version__}, {versions}"
         return f"{model}, {placement.dtype_name}, {device}, {work}\n{versions}"
 
     def run(self) -> Iterator[Check]:

@@ -16,10 +16,11 @@ def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     if transform is None:
         return image.convert("RGBA")
     if transform.input_mode == "RGBA":
-        rgba = image.convert("RGBA")
-        return transform.apply_in_place(rgba)
-    rgba = transform.apply(image.convert(transform.input_mode))
-    rgba.putalpha(image.convert("RGBA").getchannel("A") if image.has_transparency_data else 255)
+        rgba = transform.apply_in_place(image.convert("RGBA"))
+    else:
+        rgba = transform.apply(image.convert(transform.input_mode))
+        rgba.putalpha(image.convert("RGBA").getchannel("A") if image.has_transparency_data else 255)
+    del rgba.info["icc_profile"]  # it holds the time of its making, which would get into the encoder's cache key
     return rgba
 
 

@@ -222,9 +222,23 @@ def test_a_colour_profile_of_any_size_is_applied(kind, padding):
 
 def test_a_profile_changes_neither_alpha_nor_a_mask():
     image = Image.new("RGBA", (8, 8), (*P3_GREEN, 77))
-    assert images.decode(saved(image, icc_profile=display_p3()), "it").getpixel((0, 0))[3] == 77
+    decoded = images.decode(saved(image, icc_profile=display_p3()), "it")
+    assert decoded.getpixel((0, 0))[3] == 77 and "icc_profile" not in decoded.info
     mask = image.convert("RGB")
     np.testing.assert_array_equal(images.decode_mask(saved(mask, icc_profile=display_p3())), mask.convert("L"))
+
+
+def linear_grey():
+    """The least that a profile of greys holds, with a gamma of 1."""
+    header = struct.pack(
+        ">I4xI4s4s4s12x4s28x3i48x", 160, 0x02100000, b"mntr", b"GRAY", b"XYZ ", b"acsp", 63190, 65536, 54061
+    )
+    return header + struct.pack(">I4sII4s4xIH2x", 1, b"kTRC", 144, 14, b"curv", 1, 256)
+
+
+def test_a_profile_of_greys_is_applied_and_keeps_alpha():
+    decoded = images.decode(saved(Image.new("LA", (8, 8), (128, 77)), icc_profile=linear_grey()), "it")
+    assert grey_levels_apart(decoded.getpixel((0, 0)), (188, 188, 188, 77)) <= 1  # half of the light, in sRGB
 
 
 def test_a_phones_heic_is_read_upright_and_without_its_extra_the_error_names_that(monkeypatch):
