@@ -58,15 +58,19 @@ def from_path(path: Path, alpha: float | None) -> Adapter:
     if len(files) == 1:
         return _from_file(files[0], alpha)
     if len(files) == 2 and _are_a_pair(*files):
-        return _joined(_from_file(files[0], alpha), _from_file(files[1], alpha))
+        high, low = files
+        return _joined(_from_file(high, alpha, low), _from_file(low, alpha, high))
     raise invalid("weights", f"{path} holds {len(files)} .safetensors files; give the adapter's own file")
 
 
-def _from_file(path: Path, alpha: float | None) -> Adapter:
+def _from_file(path: Path, alpha: float | None, partner: Path | None = None) -> Adapter:
+    """`partner` is the other file of a pair, which shares its config."""
     tensors, metadata = sources.from_file(path)
     adapter = Adapter(tensors)
-    options = _peft_options(path, tensors, metadata)
-    _require_config(path, tensors, options, alpha)
+    options = _peft_options(path, tensors, metadata, alpha, partner)
+    has_scaling = options.get("lora_alpha") is not None or options.get("peft_type") not in (None, "LORA")
+    if path.name == hub.PEFT_FILE and not has_scaling:
+        _require_scaling(tensors, alpha, f"{path}, without its config,", f"put it beside its {hub.PEFT_CONFIG}")
     _set_alpha(adapter, alpha)
     if str(options.get("peft_type")).upper() == "LOKR":
         for layer, roles in _by_layer(tensors).items():
@@ -82,14 +86,15 @@ def _from_file(path: Path, alpha: float | None) -> Adapter:
     return adapter
 
 
-def _peft_options(path: Path, tensors: Mapping[str, Unread], metadata: Mapping[str, str]) -> dict[str, Any]:
+def _peft_options(
+    path: Path, tensors: Mapping[str, Unread], metadata: Mapping[str, str], alpha: float | None, partner: Path | None
+) -> dict[str, Any]:
     """peft's config: from diffusers' metadata, or from the file beside the tensors if that is their own."""
     if metadata.get("lora_adapter_metadata"):
         return _parsed_options(metadata["lora_adapter_metadata"])
     beside = path.with_name(hub.PEFT_CONFIG)
     has_peft_name = path.name == hub.PEFT_FILE
-    neighbours = {*path.parent.glob("*.safetensors"), *path.parent.glob("adapter_model.*")} - {path}
-    if not beside.exists() or (neighbours and not has_peft_name):
+    if not beside.exists() or (not has_peft_name and any(path.parent.glob("adapter_model.*"))):
         return {}
     options = _parsed_options(beside.read_bytes())
     layers = _by_layer(tensors).values()
@@ -98,25 +103,21 @@ def _peft_options(path: Path, tensors: Mapping[str, Unread], metadata: Mapping[s
     if has_peft_name and not fits:
         problem = f"{beside} has r={quote(options['r'])}, which is not the rank of the tensors beside it"
         raise invalid("weights", f"{problem}; give the config that was saved with them")
-    # Alone in its folder, peft's file may have been renamed.
-    return options if fits and (has_peft_name or downs or _has_peft_keys(tensors)) else {}
+    neighbours = set(path.parent.glob("*.safetensors")) - {path}
+    if has_peft_name or neighbours == {partner}:
+        return options
+    if not fits or not (downs or any(key.startswith("base_model.model.") for key in tensors)):
+        return {}
+    if not neighbours:  # peft's file, renamed
+        return options
+    source = f"{path} may or may not be the file that the {hub.PEFT_CONFIG} beside it is for, and"
+    _require_scaling(tensors, alpha, source, "give it a folder of its own, with its config if it has one")
+    return {}
 
 
 def _parsed_options(saved: str | bytes) -> dict[str, Any]:
     options = _json_object(saved, "the adapter's config")
     return {key.removeprefix("transformer."): value for key, value in options.items()}
-
-
-def _has_peft_keys(tensors: Mapping[str, Unread]) -> bool:
-    return any(key.startswith("base_model.model.") for key in tensors)
-
-
-def _require_config(path: Path, tensors: Mapping[str, Unread], options: Mapping[str, Any], alpha: float | None) -> None:
-    """Other trainers' files mean their rank by a missing alpha. peft's have theirs in the config alone."""
-    has_scaling = options.get("lora_alpha") is not None or options.get("peft_type") not in (None, "LORA")
-    if not has_scaling and (path.name == hub.PEFT_FILE or _has_peft_keys(tensors)):
-        remedy = f"give a folder that holds it as {hub.PEFT_FILE} beside its own {hub.PEFT_CONFIG}"
-        _require_scaling(tensors, alpha, f"{path}, without its config,", remedy)
 
 
 def _json_object(saved: str | bytes, what: str) -> dict[str, Any]:

@@ -90,8 +90,8 @@ def finish(order: Order, reply: Reply, served: pb.Capabilities) -> Finished:
     if order.converts:
         for place, file in reply.files.items():
             reply.files[place] = _convert(file, order, warnings)
-    if "image" in order.parameters and "mask_image" in served.parameters:
-        shared["masked"] = "mask_image" in order.parameters
+    if "image" in order.names and "mask_image" in served.parameters:
+        shared["masked"] = "mask_image" in order.names
     shared["warnings"] = list(dict.fromkeys(warnings))
     return Finished(order, reply, shared | _what_ran(result, served))
 

@@ -1,6 +1,7 @@
 """A file's meaning comes from that file, or it is refused: no neighbour's config, guessed alpha or dropped tensor."""
 
 import copy
+import shutil
 import subprocess
 import sys
 
@@ -45,11 +46,15 @@ def test_a_neighbours_config_does_not_count(tmp_path, rank):
 def test_a_renamed_file_takes_the_config_beside_it_only_if_it_is_alone_and_has_its_rank(tmp_path):
     mine = save_with_peft(tmp_path, 8, 32).rename(tmp_path / "mine.safetensors")
     assert alpha_of(mine) == 32
+    shutil.copy(mine, other := tmp_path / "other.safetensors")
+    with refused("alpha", "may or may not be"):
+        alpha_of(mine)
+    assert alpha_of(mine, 16) == 16
+    other.unlink()
     theirs = save_with_peft(tmp_path, 64, 128)
-    for _ in range(2):
-        with refused("alpha", "without its config"):
-            alpha_of(mine)
-        theirs.unlink(missing_ok=True)
+    assert alpha_of(mine) is None
+    theirs.unlink()
+    assert alpha_of(mine) is None
     with refused("weights", "r=64, which is not the rank"):
         alpha_of(mine.rename(theirs))
 
