@@ -107,13 +107,13 @@ def test_a_second_run_makes_only_what_is_missing_or_cut_short(client, tmp_path):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("left", [0, 5, 40, 520, -1])
+@pytest.mark.parametrize("left", [0, 5, 40, 600, -1])
 def test_a_png_that_was_cut_short_is_made_again(client, tmp_path, left):
-    run(client, tmp_path, plan())
+    run(client, tmp_path, rows := plan(height=32, width=32))
     before = contents(tmp_path)
     assert len(before["000001-0.png"]) > left
     (tmp_path / "000001-0.png").write_bytes(before["000001-0.png"][:left])
-    assert run(client, tmp_path, plan()) == [1]
+    assert run(client, tmp_path, rows) == [1]
     assert contents(tmp_path) == before
 
 
