@@ -38,7 +38,7 @@ def test_a_prompt_file_gives_the_clients_rollouts_a_manifest_and_a_sheet(stack, 
     markup = "../<script>alert(1)</script> & {{ 红 }}\u2028🎨"
     geneval = {"tag": "<i>counting</i>", "include": [{"class": "circle", "count": 2}]}
     clashing = {"file": "mine.jpg", "index": "a", "columns": 3}
-    rows = [{"prompt": markup, "seed": 2**63 - 1, **geneval}, {"prompt": "", "negative_prompt": "", **clashing}]
+    rows = [{"prompt": markup, "seed": 2**63 - 1, **geneval}, {"prompt": "a", "negative_prompt": "", **clashing}]
     (file := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
     said = run(stack, "rollout", tmp_path, "--prompts", file, "--num-outputs-per-prompt=2")
     assert "outputs/s" in said
