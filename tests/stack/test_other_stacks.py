@@ -11,7 +11,7 @@ import torch
 
 import flowtick
 from flowtick import training
-from tests.support import forks
+from tests.support import forks, services
 from tests.support.checks import assert_same_bits, grey_levels_apart, refused
 from tests.support.families import load_stock
 from tests.support.services import ROOT
@@ -77,3 +77,13 @@ def test_the_example_pipeline_is_served_by_its_name_and_refuses_all_but_text_and
         ]:
             with refused(field):
                 call(**arguments)
+
+
+def test_a_fallback_is_a_warning_and_is_in_each_result_and_in_the_status(monkeypatch, capfd):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    fallback = "no working C compiler: using slower, plain PyTorch"
+    with forks.serve(device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
+        assert client.rollout("a red circle", num_inference_steps=2).numerics["fallbacks"] == [fallback]
+        shown = subprocess.check_output([*services.COMMAND, "status", "--server", stack.address], text=True)
+    assert {f"fallback  {fallback}", "kernels   eager, with sdpa attention, exact"} <= set(shown.splitlines())
+    assert f'"level": "warning", "service": "denoiser", "event": "{fallback}"' in capfd.readouterr().err
