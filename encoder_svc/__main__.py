@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from flowtick.options import EncoderOptions, ModelOptions, ServerOptions
-from flowtick.service import process, server, succession
+from flowtick.service import heap, process, server, succession
 from flowtick.service.model_thread import ModelThread
 
 
@@ -14,6 +14,9 @@ async def main(flags: dict[str, Any]) -> None:
     model = ModelOptions.pick(flags)
     options = EncoderOptions.pick(flags)
     server.check(serving)
+    # Decoded images and their files go back to the system, so that the budget bounds what the process holds.
+    heap.share_one_heap()
+    heap.reuse_message_buffers()
     # Between prompts, its threads would spin on the cores that a denoiser needs. OpenMP reads this as torch loads.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     thread = ModelThread(model.tick_timeout)

@@ -45,6 +45,7 @@ def test_large_files_that_wait_for_the_encoder_count_against_its_budget():
         used = footprint.of_stage(client, "encoder")
         edits = [threads.submit(client.generate, **stress.EDIT, image=file.getvalue()) for _ in range(20)]
         assert all(edit.result().images for edit in edits)
+        print(f"the encoder grew by {used.growth // MIB} MiB")
         assert used.growth < 2 * budget < 20 * file.tell()
 
 
