@@ -11,8 +11,11 @@ from pathlib import Path
 import torch
 
 import flowtick
-from benchmarks import algorithms, iteration, layouts, load, matmul, measure, published, rollouts, thinker
+from benchmarks import algorithms, host_time, iteration, layouts, load, matmul, measure, published, rollouts, thinker
 from tools import random_model, reference
+
+# The commit that the `host` row is measured against.
+RELEASE = "e883b29"
 
 
 def main(
@@ -42,6 +45,10 @@ def main(
     workloads: dict[str, tuple[str, Callable[[], str]]] = {
         "qwen": (workload.describe(qwen), lambda: iteration.race(qwen, workload, folder / "qwen", rounds)),
         "sd3": (workload.describe(sd3), lambda: iteration.race(sd3, workload, folder / "sd3", rounds)),
+        "host": (
+            f"The host's time for a pass of full-size Qwen-Image with a LoRA, launches stubbed, against `{RELEASE}`",
+            lambda: host_time.race(RELEASE, 3 * rounds),
+        ),
         "matmul": ("A block's matmuls on 1,024 rows, by width", lambda: matmul.race(3 * rounds)),
         "groups": ("Small model: groups of 8 at 256²", lambda: race("groups", rollouts.groups)),
         "shared": (

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -12,7 +11,6 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from flowtick.nn.backend import Backend
 from flowtick.nn.kernels import Kernels, Spans
 from flowtick.nn.kernels.attention import LONG_SEQUENCE
 
@@ -119,7 +117,8 @@ class CountedKernels(Kernels):
         return self._one_pass(x, multiplier)
 
     def rotate(self, x: Tensor, weight: Tensor | None, rope: Tensor | None, **options: Any) -> Tensor:
-        return options.get("out", self._one_pass(x, rope))
+        rotated = self._one_pass(x, rope)
+        return rotated if options.get("out") is None else options["out"]
 
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, *, queries: Spans, keys: Spans, causal: bool = False
@@ -130,15 +129,6 @@ class CountedKernels(Kernels):
     def _one_pass(self, x: Tensor, *others: Tensor | None) -> Tensor:
         self._counter.add("between", 0, [x, x, *others])
         return x.new_empty(x.shape)
-
-
-@dataclass(frozen=True)
-class CountedBackend(Backend):
-    counter: Any = None
-
-    @property
-    def kernels(self) -> Kernels:
-        return CountedKernels(self.counter)
 
 
 def _kernel(keys: Spans) -> str:

@@ -1,15 +1,19 @@
 """A full-size tick and iteration on an H100, estimated from counts: `python -m benchmarks.counts`."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 from torch import Tensor
 
 from benchmarks import published
-from benchmarks.counting import CountedBackend, Counter, Launch
-from flowtick.models import calls, registry
+from benchmarks.counting import CountedKernels, Counter, Launch
+from flowtick.models import Inputs
+from flowtick.models.transformer import Transformer
+from flowtick.nn.binding import BoundModel
+from flowtick.nn.ops import Ops
+from flowtick.nn.structure import Structure
 
 _META = torch.device("meta")
 # verl-omni's rollouts, and the steps of each that it trains on.
@@ -31,7 +35,7 @@ class Work(NamedTuple):
         size = f"{self.height}×{self.width}" + (f"×{self.frames}" if self.frames > 1 else "")
         return f"{self.model.name}, {self.samples} of {size}" + (", LoRA" if self.rank else "")
 
-    def rows(self) -> list[list[calls.Row]]:
+    def rows(self) -> list[list[Inputs]]:
         """Each guidance branch's."""
         config = self.model.config
         rows, columns = self.height // 8, self.width // 8
@@ -40,13 +44,14 @@ class Work(NamedTuple):
             published.SD3.name: (16, rows, columns),
             published.WAN.name: (16, (self.frames + 3) // 4, rows, columns),
         }
-        latents = _empty(*shapes[self.model.name])
+        latents = _empty(1, *shapes[self.model.name])
+        timesteps = torch.empty(1, device=_META)
         branches = []
         for length in self.model.text_tokens:
             prompt = {"prompt_embeds": _empty(1, length, config.get("joint_attention_dim", 4096))}
             if "pooled_projection_dim" in config:
                 prompt["pooled_prompt_embeds"] = _empty(1, config["pooled_projection_dim"])
-            branches.append([calls.Row(latents, 500.0, prompt, None, self.height, self.width)] * self.samples)
+            branches.append([Inputs(latents, timesteps, prompt, None, self.height, self.width)] * self.samples)
         return branches
 
 
@@ -57,8 +62,11 @@ def count(work: Work, ours: bool, update: bool) -> list[Launch]:
         work.model.add_lora(model, work.rank)
     model.enable_gradient_checkpointing()
     counter = Counter()
-    backend: Any = CountedBackend.of(model, registry.architecture_of(model), _META, torch.bfloat16, counter=counter)
-    transformer = calls.Transformer(work.model.family, model, model, torch.bfloat16, backend if ours else None, ours)
+    family = work.model.family
+    ops = Ops(CountedKernels(counter), _META, torch.bfloat16)
+    transformer = Transformer(
+        family, model, BoundModel(model, Structure.of(model, family.architecture), ops) if ours else None
+    )
     positive, negative = work.rows()
     rows = positive + negative
     with torch.set_grad_enabled(update), counter.counting("flash2" if ours else "cudnn"), _without_autocast():

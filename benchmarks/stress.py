@@ -20,7 +20,7 @@ import torch
 import flowtick
 from benchmarks import footprint
 from benchmarks.footprint import Footprint, photo
-from flowtick.checkpoint import DEMO, Checkpoint, identity, sampled
+from flowtick.checkpoint import DEMO, Checkpoint, identity
 from flowtick.options import MIB
 from tools import random_families, random_model
 
@@ -62,8 +62,7 @@ def start_up(folder: Path) -> Iterator[str]:
             whole = sum(psutil.Process(pid).cpu_times()[:4])
         checkpoint = Checkpoint("", model)
         began = time.process_time()
-        _, loaded = identity.load(checkpoint, partial(_hash_only, checkpoint))
-        sampled.fingerprints(checkpoint, loaded.stamps)
+        identity.load(checkpoint, partial(_hash_only, checkpoint))
         hashing = time.process_time() - began
         size = sum(file.stat().st_size for file in model.rglob("*.safetensors"))
         yield f"{size / MIB:.0f} MiB | {whole:.1f} s | {hashing:.2f} s | {hashing / (whole - hashing):.1%}"

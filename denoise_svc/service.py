@@ -175,6 +175,9 @@ class Denoiser:
     async def ReadShared(self, parts: Any, context: Any) -> pb.UploadResponse:
         return pb.UploadResponse(names=await self._weights.read_shared(aiter(parts)))
 
+    async def GetDigests(self, asked: pb.StageDigestsRequest, context: Any) -> pb.Digests:
+        return await self._weights.digests(asked.weights, list(asked.names))
+
     async def Sync(self, state: pb.StageState, context: Any) -> pb.SyncResponse:
         return pb.SyncResponse(missing=await asyncio.shield(self._weights.sync(state)))
 
@@ -223,6 +226,7 @@ def _numerics(pipeline: DenoiserHalf[Any]) -> str:
     if pipeline.capabilities.HasField("numerics"):
         numerics = pipeline.capabilities.numerics
         words += [numerics.kernels, numerics.attention, numerics.digest, "" if numerics.exact else "inexact"]
+        words += [f"{name} {change}" for name, change in sorted(numerics.structure.items()) if ".config." not in name]
         words.append(f"threads={numerics.threads}" if numerics.threads else "")
     if pipeline.placement.deterministic:
         words.append("deterministic")

@@ -13,7 +13,6 @@ from flowtick.device.placement import Placement
 from flowtick.media import sizing
 from flowtick.models import FlowModel, building, registry
 from flowtick.models.base import Caption
-from flowtick.nn import offloading
 from flowtick.pipeline import DenoiserHalf, EncoderHalf, Job
 from flowtick.protocol.parameters import IMAGE, SOURCE, wants_caption
 
@@ -51,7 +50,7 @@ class FamilyEncoder(EncoderHalf[Any]):
         self._encodes_images = family.encode_images is not FlowModel.encode_images
         names = dict.fromkeys([*self.model.encoder_parts, *(["vae"] if self._rule.redraws else [])])
         if placement.offload and not family.served_by:  # whose denoiser refuses the flag
-            building.load_spread(self.model, names, placement, offloading.offload)
+            building.load_offloaded(self.model, names, placement)
         else:
             self.model.load(names, placement)
         # Here, so that `sleep` finds them.

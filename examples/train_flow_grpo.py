@@ -100,6 +100,7 @@ class Trainer:
         self.optimiser = torch.optim.AdamW(weights, algorithm.learning_rate, fused=True)
         self.rng = random.Random(seed)
         self.version = training.push(client, self.model, ADAPTER)
+        self.checked = False
         self.threads = ThreadPoolExecutor()
         self.next_groups: list[tuple[str, Future[flowtick.Result]]] = []
 
@@ -128,13 +129,16 @@ class Trainer:
         advantages = advantages_of(rewards)
         is_nft = not self.algorithm.rollout.get("logprobs", True)
         batch = (training.collate_clean if is_nft else training.collate)(group for _, group in groups)
+        on_policy = bool((batch.adapter_version == self.version).all())
+        if not self.checked:  # later, a drift shows any mismatch at no cost
+            training.check(self.client, self.model, batch)
+            self.checked = True
         shuffled = batch[self.rng.sample(range(len(batch)), len(batch))]
         drifts = []
         for rows in shuffled.split(math.ceil(len(batch) / self.algorithm.updates)):
             self.optimiser.zero_grad()
             drifts.append((self.nft_backward if is_nft else self.grpo_backward)(rows, advantages))
             self.optimiser.step()
-        on_policy = bool((batch.adapter_version == self.version).all())
         self.version = training.push(self.client, self.model, ADAPTER)
         return float(rewards.mean()), drifts[0] if on_policy else None
 

@@ -55,6 +55,7 @@ def parse_flags() -> argparse.Namespace:
     add("--reward", default="train_flow_grpo:reward", help="module:function of (prompt, pixels, metadata)")
     add("--rollout", type=json.loads, default={}, help="more parameters for each rollout, as JSON")
     add("--eval-rollout", type=json.loads, default={}, help="those that are different in an evaluation")
+    add("--patch", help="module:function that changes the transformer; a --server needs the same flag")
     add("--server", help="HOST:PORT of a stack on GPUs of its own (default: start one on the ranks' GPUs)")
     add("--dtype", default="bfloat16", help="of the stack that is started")
     add("--out", type=Path, default=Path("out/fsdp"))
@@ -96,6 +97,8 @@ class Trainer:
     def load(self, name: str, dtype: torch.dtype) -> Any:
         source = str(DEMO) if self.flags.model == "demo" else self.flags.model
         base = diffusers.AutoModel.from_pretrained(source, subfolder=name, dtype=dtype)
+        if self.flags.patch:
+            pkgutil.resolve_name(self.flags.patch)(base)
         base.enable_gradient_checkpointing()
         linears = [key for key, layer in base.named_modules() if isinstance(layer, torch.nn.Linear)]
         rank = self.flags.lora_rank
@@ -129,6 +132,7 @@ class Trainer:
         groups = self.scored(rng.choices(self.rows, k=flags.groups), seeds, **exploring)
         drift = 0.0
         with self.gpus_for_training():
+            training.check(self.client, self.model, groups[0][0])
             for number, (result, rewards) in enumerate(groups, 1):
                 advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
                 batch = training.collate(result)
@@ -214,7 +218,7 @@ def write_log(out: Path, log: dict[str, Any]) -> None:
 def open_log(flags: argparse.Namespace) -> dict[str, Any]:
     """That of the run in --out, or a new one. It refuses a folder in which it would replace what it did not write."""
     free = ("iterations", "out", "server", "init_method", "eval_every")
-    settings = {name: value for name, value in vars(flags).items() if name not in free}
+    settings = {name: value for name, value in vars(flags).items() if name not in free and (value or name != "patch")}
     log: dict[str, Any] = {"settings": settings | {"ranks": dist.get_world_size()}, "train": [], "eval": []}
     to_write = ["eval", "lora", "lora_2", "reward.png"]
     if (flags.out / "log.json").exists():
@@ -295,6 +299,7 @@ if __name__ == "__main__":
     with contextlib.ExitStack() as opened:
         address = flags.server
         if not address and dist.get_rank() == 0:
-            address = opened.enter_context(flowtick.serve(flags.model, dtype=flags.dtype, denoisers=gpus or 1)).address
+            stack = flowtick.serve(flags.model, dtype=flags.dtype, patch=flags.patch, denoisers=gpus or 1)
+            address = opened.enter_context(stack).address
         train(Trainer(flags, opened.enter_context(flowtick.Client(gathered(address)[0]))), flags)
     dist.destroy_process_group()

@@ -138,7 +138,7 @@ class ModelOptions(Options):
         choices=("float32", "bfloat16", "float16", "fp32", "bf16", "fp16"),
     )
     threads: int | None = flag(None, "CPU threads for each stage (default: the cores, shared among the denoisers)")
-    deterministic: bool = flag(False, "keep text and SenseNova independent of the batch on a GPU or in 16 bits too")
+    deterministic: bool = flag(False, "keep generated text independent of the batch on a GPU or in 16 bits too")
     tick_timeout: float = flag(900.0, "seconds in one model call after which a stage counts as hung, and exits")
     revision: str | None = flag(None, "a Hugging Face name's branch, tag or commit (default: main)")
     variant: str | None = flag(None, "read such files as *.fp16.safetensors (default: the plain ones, or the only)")
@@ -161,6 +161,7 @@ class DenoiserOptions(Options):
     )
     vae_tile_above: int | None = flag(None, "decode images of more pixels than this in tiles, which changes them")
     offload_modulation: bool = flag(False, "keep the modulation weights, a third of Qwen-Image, in host memory")
+    patch: str | None = flag(None, "module:function, which changes each transformer as the trainer's copy was changed")
     exact: bool = flag(True, "keep results independent of the batch, so that a trainer's ratio is exactly 1")
     eager: bool = flag(False, "use plain PyTorch in place of compiled kernels")
     attention: str | None = flag(

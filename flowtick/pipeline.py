@@ -223,6 +223,10 @@ class DenoiserHalf(ABC, Generic[S]):
         """Put checked weights in place; None stands for the checkpoint's own. No request is live."""
         raise NotImplementedError
 
+    def digests(self, names: Sequence[str], adapter: Any) -> pb.Digests:
+        """For a pipeline with `numerics`: of what `read_adapter` made, or else of the base weights of these names."""
+        raise NotImplementedError
+
 
 def _move_modules(stage: object, device: torch.device) -> None:
     modules = [value for value in vars(stage).values() if isinstance(value, torch.nn.Module)]

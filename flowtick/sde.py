@@ -6,7 +6,7 @@ worked out on the host in double precision.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -69,20 +69,65 @@ class Transition:
         return mean + noise * self.std
 
     def log_prob(self, mean: torch.Tensor, next_latents: torch.Tensor) -> torch.Tensor:
-        """One sample's, from a matrix: see `as_matrix`. A reduction over a batch would sum in another order."""
+        """One sample's, from a matrix. A reduction over a batch would sum in another order."""
         return self.offset - (next_latents - mean).square().mean(-1).mean(-1) * self.precision
 
 
-def as_matrix(sample: torch.Tensor, given_frames: int = 0) -> torch.Tensor:
-    """One sample of any shape, as `log_prob` takes it. The given frames of a clip, [C, F, h, w], are left out."""
-    return sample[:, given_frames:].flatten(0, -2)
+@dataclass(frozen=True)
+class Parts:
+    """The named parts of a sample's state, such as a clip and its sound. They take their steps together.
+
+    A state of one part is that part's tensor. A state of several is one vector of all their numbers, in this order.
+    """
+
+    # The first part is "", the latents that become pixels.
+    shapes: Mapping[str, tuple[int, ...]]
+    # How many of that part's first frames, in [C, F, h, w], are given. They never move, and count in no log-prob.
+    given_frames: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shapes[""] if len(self.shapes) == 1 else (sum(map(math.prod, self.shapes.values())),)
+
+    def split(self, states: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Of one state, or of any number that are stacked."""
+        if len(self.shapes) == 1:
+            return {"": states}
+        flat = states.split(list(map(math.prod, self.shapes.values())), -1)
+        return {name: part.unflatten(-1, shape) for (name, shape), part in zip(self.shapes.items(), flat, strict=True)}
+
+    def join(self, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        if len(self.shapes) == 1:
+            return parts[""]
+        return torch.cat([parts[name].flatten(-len(shape)) for name, shape in self.shapes.items()], -1)
+
+    def with_given(self, state: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+        """The state with its first frames taken from `given`, which has the first part's layout."""
+        if not self.given_frames:
+            return state
+        parts = self.split(state)
+        parts[""] = torch.cat([given[:, : self.given_frames], parts[""][:, self.given_frames :]], 1)
+        return self.join(parts)
+
+    def counted(self, state: torch.Tensor) -> list[torch.Tensor]:
+        """Each part's numbers that count in a log-prob, as a matrix."""
+        first, *others = self.split(state).values()
+        return [part.flatten(0, -2) for part in (first[:, self.given_frames :], *others)]
+
+    def log_prob(self, transition: Transition, mean: torch.Tensor, next_state: torch.Tensor) -> torch.Tensor:
+        """The mean over the numbers of all the parts."""
+        means = self.counted(mean)
+        each = list(map(transition.log_prob, means, self.counted(next_state)))
+        if len(each) == 1:
+            return each[0]
+        total = sum(part.numel() for part in means)
+        return torch.stack([own * (part.numel() / total) for own, part in zip(each, means, strict=True)]).sum()
 
 
-def keep_given(after: torch.Tensor, before: torch.Tensor, given_frames: int) -> torch.Tensor:
-    """One sample after a step, with the frames that are given as they were before it."""
-    if not given_frames:
-        return after
-    return torch.cat([before[:, :given_frames], after[:, given_frames:]], 1)
+def part_name(tensor: str, part: str) -> str:
+    """The name in a result of one part of a tensor of states: all_latents has all_audio_latents beside it."""
+    *start, last = tensor.split("_")
+    return "_".join(filter(None, [*start, part, last]))
 
 
 def guide(positive: torch.Tensor, negative: torch.Tensor, scale: float, normalize: bool) -> torch.Tensor:

@@ -132,6 +132,22 @@ class Gateway:
         upload = Incoming(context, self._options.stall_timeout)
         return await self._updates.update_base(upload)
 
+    async def GetDigests(self, asked: pb.DigestsRequest, context: Any) -> pb.Digests:
+        if not (await self._stages.denoisers.capabilities()).HasField("numerics"):
+            raise invalid("names", "this pipeline has no model that a trainer could share; serve a flow model's family")
+        version = asked.adapter_version if asked.HasField("adapter_version") else None
+        with self._updates.pinned(pb.Request(adapter=asked.adapter or None, adapter_version=version)) as pin:
+
+            async def attempt(lease: Lease) -> pb.Digests:
+                return await lease.replica.call(
+                    "GetDigests", pb.StageDigestsRequest(weights=pin.key, names=asked.names)
+                )
+
+            def fits(held: pb.StageState) -> bool:
+                return held.base_id == pin.key.base_id and {*held.adapters.values(), *held.kept} >= set(pin.adapters)
+
+            return await self._stages.denoisers.run(attempt, fits, 0, "digests")
+
     async def Sleep(self, _: Empty, context: Any) -> Empty:
         await self._updates.sleep(self._idle.wait)
         return Empty()

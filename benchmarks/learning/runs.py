@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ import torch
 import flowtick
 from benchmarks.learning.stock import StockTrainer
 from examples import train_flow_grpo as example
+from flowtick.models.transformer import Transformer
 from tools import shapes
 
 GOAL = 0.9
@@ -93,10 +95,12 @@ def _counting(client: flowtick.Client, trainer: Any) -> Iterator[Any]:
     def served() -> int:
         return int(sum(stage.counters.get("samples_total", 0) for stage in client.status().stages))
 
-    def note(_: Any, inputs: Any, output: Any) -> None:
-        """Stock's forward returns a batch, and ours a list of rows."""
-        rows = output if isinstance(output, list) else output[0]
+    def note(rows: Any) -> None:
         own.append(len(rows) * (_TRAINED_ROW if torch.is_grad_enabled() else 1))
+
+    def call(transformer: Transformer, rows: Any, _uncounted: Any = Transformer.call) -> Any:
+        note(rows)
+        return _uncounted(transformer, rows)
 
     def spent(iterate: Any) -> int:
         own.clear()
@@ -106,5 +110,9 @@ def _counting(client: flowtick.Client, trainer: Any) -> Iterator[Any]:
             group.result()
         return served() - before + sum(own)
 
-    with trainer.model.get_base_model().register_forward_hook(note):
+    if isinstance(trainer, StockTrainer):
+        counter = trainer.model.get_base_model().register_forward_hook(lambda _, __, output: note(output[0]))
+    else:  # a hook would make the model another than the served one
+        counter = mock.patch.object(Transformer, "call", call)
+    with counter:
         yield spent

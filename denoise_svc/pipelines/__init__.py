@@ -36,7 +36,7 @@ def _runs_transformers(chosen: Any) -> bool:
 
 def _refuse_layouts(placement: Placement, options: DenoiserOptions) -> None:
     flags = {"sequence_parallel": options.sequence_parallel > 1, "cfg_parallel": options.cfg_parallel}
-    for name, given in (flags | {"offload": placement.offload}).items():
+    for name, given in (flags | {"offload": placement.offload, "patch": bool(options.patch)}).items():
         if given:
             raise invalid(name, "is for the families on diffusers' transformers, and this model is none; leave it out")
 

@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,7 +16,7 @@ from flowtick.checkpoint import Checkpoint
 from flowtick.device.mesh import Mesh
 from flowtick.device.placement import Placement
 from flowtick.errors import Error
-from flowtick.models import FlowModel, calls
+from flowtick.models import FlowModel, Inputs
 from flowtick.nn.adapters import AdapterTensors, Scaled
 from flowtick.options import DenoiserOptions
 from flowtick.service import heap
@@ -80,10 +80,10 @@ class Follower:
 
     def velocities(self, rows: Sequence[Any]) -> None:
         """In each row's `lora`, an adapter goes by its number."""
-        adapted: list[calls.Row] = []
+        adapted: list[Inputs] = []
         for row in rows:
             lora = tuple(Scaled(self._adapters[number], scale) for number, scale in row.lora)
-            adapted.append(row._replace(lora=lora))
+            adapted.append(replace(row, lora=lora))
         with contextlib.suppress(NoRoom):  # rank 0 sends fewer rows next
             self._rank.velocities(adapted)
 
@@ -106,4 +106,4 @@ class Follower:
 def describe(family: FlowModel, rank: Rank) -> dict[str, Any]:
     """What must be equal on every rank."""
     digests = family.checkpoint.digests
-    return {"weights": [digests.get(name) for name in family.transformers], "kernels": rank.backend.describe().digest}
+    return {"weights": [digests.get(name) for name in family.transformers], "kernels": rank.numerics.digest}

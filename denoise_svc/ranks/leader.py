@@ -19,7 +19,7 @@ from denoise_svc.ranks.wire import Wire
 from flowtick.device.mesh import Mesh
 from flowtick.device.placement import Placement
 from flowtick.errors import invalid
-from flowtick.models import FlowModel, calls
+from flowtick.models import FlowModel, Inputs
 from flowtick.nn.adapters import Adapter
 from flowtick.options import DenoiserOptions
 
@@ -53,14 +53,14 @@ class Leader(Rank):
         with self._together("warm_up", most_tokens):
             super().warm_up(most_tokens)
 
-    def velocities(self, rows: Sequence[calls.Row]) -> list[Tensor]:
+    def velocities(self, rows: Sequence[Inputs]) -> list[Tensor]:
         # The other ranks keep nothing between steps, and every rank must take the same path.
-        rows = [row._replace(cache=None) for row in rows]
+        rows = [dataclasses.replace(row, cache=None) for row in rows]
         self._share_adapters({term.adapter for row in rows for term in row.lora})
         numbered = []
         for row in rows:
             lora: Any = tuple((self._sent[term.adapter], term.scale) for term in row.lora)
-            numbered.append(row._replace(lora=lora))
+            numbered.append(dataclasses.replace(row, lora=lora))
         with self._together("velocities", numbered):
             return super().velocities(rows)
 

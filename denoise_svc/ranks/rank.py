@@ -1,5 +1,6 @@
 """One device's part in running a family's transformers. Every rank of a denoiser is given the same calls."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -8,9 +9,11 @@ from torch import Tensor
 
 from flowtick.device.mesh import Mesh
 from flowtick.device.placement import Placement, is_out_of_memory
-from flowtick.models import FlowModel, building, calls
-from flowtick.nn.store import WeightStore
+from flowtick.models import FlowModel, Inputs, building
+from flowtick.models.transformer import by_transformer
+from flowtick.nn import numerics
 from flowtick.options import DenoiserOptions
+from flowtick.protocol.adapter_keys import FIRST
 
 # A pass holds up to about this many activations of the model's width for each token.
 _ACTIVATIONS = 24
@@ -29,22 +32,36 @@ class Rank:
         self._mesh = mesh
         self._options = options
         self._placement = placement
-        self.backend, self.transformers = building.build(family, placement, options, mesh)
-        self.models = {name: transformer.model for name, transformer in self.transformers.items()}
-        others = [family.parts["vae"]] if "vae" in family.parts else []
-        self.store = WeightStore(self.models, others, family.checkpoint, placement)
+        self.store = building.load(family, placement, options, mesh)
+        self.transformers = {
+            name: building.bind(family, name, placement, options, mesh) for name in family.transformers
+        }
+        self.models = {name: family.parts[name] for name in family.transformers}
+        bound = {name: transformer.bound for name, transformer in self.transformers.items() if transformer.bound}
+        self.numerics = numerics.describe(type(family), bound, options.exact)
+        self.bound = bound[FIRST]
+        config = self.bound.model.config
+        widths = sorted(inputs for _, inputs in numerics.linear_shapes(self.bound.model))
+        width = widths[len(widths) // 2]
+        cached = 0
+        if architecture := self.bound.architecture:
+            width = math.prod(architecture.heads(config))
+            cached = len(bound) * architecture.cached_per_token(config)
+        # What a pass needs for each of its tokens, and what a request keeps for each token of its prompts.
+        self.token_bytes = _ACTIVATIONS * width * placement.dtype.itemsize
+        self.cached_bytes = cached * placement.dtype.itemsize
 
     def warm_up(self, most_tokens: int) -> None:
-        backend = self.backend
-        if backend.architecture:
-            heads, head_dim = backend.architecture.heads(self.models["transformer"].config)
-            backend.kernels.prepare_attention(heads // backend.ranks.size, head_dim, most_tokens, backend.dtype)
+        ops = self.bound.ops
+        if self.bound.architecture:
+            heads, head_dim = self.bound.architecture.heads(self.bound.model.config)
+            ops.kernels.prepare_attention(heads // ops.ranks.size, head_dim, most_tokens, ops.dtype)
 
-    def velocities(self, rows: Sequence[calls.Row]) -> list[Tensor]:
+    def velocities(self, rows: Sequence[Inputs]) -> list[Tensor]:
         """Each row's, on rank 0."""
         mesh = self._mesh
         if mesh is None:
-            return calls.velocities(self.transformers, rows)
+            return self._run(rows)
         if mesh.halves == 1:
             return self._own_velocities(mesh, rows, len(rows))
         halves: tuple[list[int], list[int]] = [], []
@@ -63,20 +80,20 @@ class Rank:
             if mesh.rank == sender:
                 dist.send(by_row[index].contiguous(), 0)
             elif mesh.rank == 0:
-                by_row[index] = rows[index].latents.new_empty(rows[index].latents.shape, dtype=torch.float32)
+                by_row[index] = rows[index].latents.new_empty(rows[index].state.shape, dtype=torch.float32)
                 dist.recv(by_row[index], sender)
         return [by_row[index] for index in sorted(by_row)]
 
-    def _own_velocities(self, mesh: Mesh, rows: Sequence[calls.Row], rows_in_all: int) -> list[Tensor]:
+    def _own_velocities(self, mesh: Mesh, rows: Sequence[Inputs], rows_in_all: int) -> list[Tensor]:
         if mesh.sequence.size() > 1 or self._options.shard_weights:
             # A rank that ran out in mid-pass would leave the others waiting in a collective, so each looks first.
             # A lone row is always tried, since the estimate is generous.
             if rows_in_all > 1 and mesh.any(self._pass_bytes(rows) > self._placement.free_bytes()):
                 raise NoRoom
-            return calls.velocities(self.transformers, rows)
+            return self._run(rows)
         found = None
         try:
-            found = calls.velocities(self.transformers, rows)
+            found = self._run(rows)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -84,14 +101,15 @@ class Rank:
             raise NoRoom
         return found
 
-    def _pass_bytes(self, rows: Sequence[calls.Row]) -> int:
+    def _pass_bytes(self, rows: Sequence[Inputs]) -> int:
         tokens = 0
         for row in rows:
             tokens += row.latents.numel() // _TOKEN_NUMBERS
             tokens += sum(tensor.shape[1] for tensor in row.prompt.values() if tensor.ndim == 3)
-        widths = sorted(inputs for _, inputs in self.backend.shapes)
-        token_bytes = _ACTIVATIONS * widths[len(widths) // 2] * self.backend.dtype.itemsize
-        return tokens * token_bytes // self._options.sequence_parallel
+        return tokens * self.token_bytes // self._options.sequence_parallel
+
+    def _run(self, rows: Sequence[Inputs]) -> list[Tensor]:
+        return by_transformer(list(self.transformers), rows, lambda name, own: self.transformers[name].velocities(own))
 
     def update(self, weights: Mapping[str, Tensor | None]) -> None:
         self.store.update(weights)

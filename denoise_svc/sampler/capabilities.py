@@ -45,6 +45,10 @@ def of(model: FlowModel) -> pb.Capabilities:
         served.remedies.setdefault("resolution", "it reads the image at the output's size, so give height or width")
     if served.input_images.sets_size:
         taken -= {"height", "width"}
+    if model.state_parts:
+        resuming = ("latents", "start_step")
+        served.remedies.update(dict.fromkeys(resuming, "its state has several parts; take every step in one request"))
+        taken -= set(resuming)
     if not served.HasField("guidance"):
         unguided = {name for name in taken if name.startswith(parameters.NEGATIVE)}
         served.remedies.update(dict.fromkeys(unguided, "this checkpoint is not guided, so leave it out"))

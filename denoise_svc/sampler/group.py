@@ -1,7 +1,7 @@
 """A request's outputs as a tree. A node is a run of outputs that are still one sample; a plain group is all roots."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,8 +14,10 @@ from denoise_svc.sampler.plan import Plan
 from denoise_svc.sampler.source import Original, Source
 from flowtick import sde
 from flowtick.device.placement import Placement
-from flowtick.models import FlowModel
+from flowtick.models import SampleStep
+from flowtick.nn.adapters import Lora
 from flowtick.pipeline import State
+from flowtick.protocol import parameters
 
 
 class Move(NamedTuple):
@@ -59,11 +61,15 @@ class Output:
 
 @dataclass(eq=False, kw_only=True)
 class Group(State):
-    model: FlowModel
     placement: Placement
     plan: Plan
-    # The network's own.
-    context: Any
+    parts: sde.Parts
+    # What its steps read: see `SampleStep`.
+    prompts: Mapping[str, Tensor] = field(default_factory=dict)
+    lora: Lora = ()
+    caches: dict[Hashable, dict[Any, Any]] = field(default_factory=dict)
+    # For a pipeline that has a prepare phase of its own.
+    context: Any = None
     outputs: list[Output]
     # The unfinished nodes, in the order of their turns: none is more than one step ahead of another.
     pending: deque[Node]
@@ -81,13 +87,14 @@ class Group(State):
         self.sde_steps = self.plan.window
         self.noise_scale = self.plan.noise_scale
         self.steps = len(self.plan.steps)
-        self._given_frames = 0 if self.first_frame is None else 1
+        self._parameters = parameters.settings(self.job.request)
+        self._timesteps = self.plan.schedule.timesteps.tolist()
         self._count()
 
     def with_first_frame(self, latents: Tensor) -> Tensor:
         if self.first_frame is None:
             return latents
-        return sde.keep_given(latents, self.first_frame, self._given_frames)
+        return self.parts.with_given(latents, self.first_frame)
 
     def latents(self, node: Node) -> Tensor:
         if node.latents is None and self.source:
@@ -97,13 +104,27 @@ class Group(State):
             node.latents = self.with_first_frame(self.placement.upload(noise))
         return node.latents
 
+    def sample_step(self, node: Node) -> SampleStep:
+        return SampleStep(
+            state=self.latents(node),
+            parts=self.parts,
+            index=node.step,
+            sigma=self.sigmas[node.step],
+            timestep=self._timesteps[node.step],
+            prompts=self.prompts,
+            parameters=self._parameters,
+            dtype=self.placement.dtype,
+            lora=self.lora,
+            caches=self.caches,
+        )
+
     def previews_after(self, step: int) -> bool:
         every = self.plan.request.preview_every
         return bool(every) and (step + 1 - self.plan.steps.start) % every == 0
 
-    def children(self, node: Node, velocities: Sequence[Tensor]) -> list[Node]:
-        """Where a node goes, given its branches' velocities. This may run twice: only `take` changes the group."""
-        children = self._step(node, velocities)
+    def children(self, node: Node, velocity: Tensor) -> list[Node]:
+        """Where a node goes, given its guided velocity. This may run twice: only `take` changes the group."""
+        children = self._step(node, velocity)
         if self.source and self.source.mask is not None:
             original = self._original(node, self.source)
             mask = self.source.mask
@@ -138,13 +159,10 @@ class Group(State):
             root.original = Original(source.mean + source.std * of_vae, noise)
         return root.original
 
-    def _step(self, node: Node, velocities: Sequence[Tensor]) -> list[Node]:
+    def _step(self, node: Node, velocity: Tensor) -> list[Node]:
         plan = self.plan
         step = node.step
         latents = self.latents(node)
-        velocity = velocities[0]
-        if len(velocities) > 1:
-            velocity = self.model.guide(velocity, velocities[1], plan.scales(step))
         estimate = None
         if plan.uses_dpm2(step + 1) or self.previews_after(step):
             estimate = latents - velocity * self.sigmas[step]
@@ -185,15 +203,13 @@ class Group(State):
             latents = self.with_first_frame(transition.sample(mean, noise))
         log_prob = None
         if self.plan.request.logprobs:
-            given = self._given_frames
-            log_prob = transition.log_prob(sde.as_matrix(mean, given), sde.as_matrix(latents, given))
+            log_prob = self.parts.log_prob(transition, mean, latents)
         move = Move(
             first_output=outputs[0],
             latents=latents if "all_next_latents" in wanted else None,
             log_prob=log_prob,
             mean=mean if "all_means" in wanted else None,
-            # A copy, since a view would hold the whole pass's velocities.
-            velocity=velocity.clone() if "all_velocities" in wanted else None,
+            velocity=velocity if "all_velocities" in wanted else None,
         )
         return Node(outputs, step + 1, latents, estimate, move)
 

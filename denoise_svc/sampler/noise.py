@@ -1,10 +1,9 @@
 """An output's generator, read in the order that docs/sampling.md fixes, whether or not a draw is used."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
+from flowtick import sde
 from flowtick import v1 as pb
 from flowtick.models import FlowModel
 
@@ -12,11 +11,11 @@ from flowtick.models import FlowModel
 class Noise:
     """Draws are made as they are asked for, on the host. Asking twice gives the same one, so a step can run again."""
 
-    def __init__(self, seed: int, request: pb.Request, model: FlowModel, shape: tuple[int, ...]) -> None:
+    def __init__(self, seed: int, request: pb.Request, model: FlowModel, parts: sde.Parts) -> None:
         self._generator = torch.Generator().manual_seed(seed)
         self._request = request
         self._model = model
-        self._shape = shape
+        self._parts = parts
         self._window_start = 0
         self._latest: Tensor | None = None
         self._for_img2img: tuple[Tensor, Tensor] | None = None
@@ -26,10 +25,9 @@ class Noise:
     def initial(self) -> Tensor:
         if not self.draws:
             request = self._request
-            draw = partial(self._model.noise, self._generator, self._shape, request.height, request.width)
-            self._latest = draw()
+            self._latest = self._draw_initial()
             if request.HasField("strength"):  # the VAE's draw comes first
-                self._for_img2img = self._latest, draw()
+                self._for_img2img = self._latest, self._draw_initial()
                 self._latest = self._for_img2img[1]
             self.draws = 1
             if request.HasField("sde_window_size"):
@@ -58,7 +56,14 @@ class Noise:
     def skip(self, draws: int) -> None:
         for _ in range(draws):
             if self.draws:
-                self._latest = torch.randn(self._shape, generator=self._generator)
+                self._latest = torch.randn(self._parts.shape, generator=self._generator)
                 self.draws += 1
             else:
                 self.initial()
+
+    def _draw_initial(self) -> Tensor:
+        (_, first), *others = self._parts.shapes.items()
+        drawn = {"": self._model.noise(self._generator, first, self._request.height, self._request.width)}
+        for name, shape in others:
+            drawn[name] = torch.randn(shape, generator=self._generator)
+        return self._parts.join(drawn)

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from denoise_svc.sampler.group import Group, Output
+from flowtick import sde
 from flowtick.protocol import parameters
+
+# The tensors that hold whole states. A result has one for each of the state's parts.
+_OF_STATES = ("all_latents", "all_next_latents", "all_means", "all_velocities", "latents", "trajectory_latents")
 
 
 def to_decode(group: Group) -> list[tuple[str, Tensor]]:
@@ -16,7 +20,8 @@ def to_decode(group: Group) -> list[tuple[str, Tensor]]:
         "pixels": [output.final for output in group.outputs],
         "trajectory_decoded": [state for output in group.outputs for state in output.states.values()],
     }
-    return [(name, state) for name, states in latents.items() if name in group.plan.wanted for state in states]
+    wanted = [(name, state) for name, states in latents.items() if name in group.plan.wanted for state in states]
+    return [(name, group.parts.split(state)[""]) for name, state in wanted]
 
 
 def count_to_decode(group: Group) -> int:
@@ -59,4 +64,7 @@ def gather(group: Group, pixel_shape: Sequence[int]) -> dict[str, Tensor]:
         "pixels": lambda: images["pixels"].view(count, *pixel_shape),
         "trajectory_decoded": lambda: images["trajectory_decoded"].view(count, -1, *pixel_shape),
     }
-    return {name: make() for name, make in makers.items() if name in plan.wanted}
+    made = {name: make() for name, make in makers.items() if name in plan.wanted}
+    for name in made.keys() & _OF_STATES:
+        made |= {sde.part_name(name, part): tensor for part, tensor in group.parts.split(made[name]).items()}
+    return made

@@ -1,31 +1,35 @@
-"""A flow model behind the pipeline interface: a tick's nodes become calls of its network, and then their children."""
+"""A flow model behind the pipeline interface: a tick's nodes go through its transformer, and become their children."""
 
 import itertools
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from denoise_svc.ranks.leader import Leader
+from denoise_svc.ranks.rank import Rank
 from denoise_svc.sampler import capabilities, outputs, source
-from denoise_svc.sampler.decoding import Decoding, to_pixels
+from denoise_svc.sampler.decoding import Decoding, Pieces, to_pixels
 from denoise_svc.sampler.group import Group, Node, Output
-from denoise_svc.sampler.network import Call, Network
 from denoise_svc.sampler.noise import Noise
 from denoise_svc.sampler.plan import Plan
 from denoise_svc.sampler.schedule import Schedule, Schedules
-from denoise_svc.sampler.transformers import TransformerNetwork
 from denoise_svc.sampler.vae_cost import VaeCost
+from flowtick import sde
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint
 from flowtick.device.placement import Placement, to_torch
 from flowtick.errors import invalid
 from flowtick.media import mp4
-from flowtick.models import FlowModel, registry
+from flowtick.models import FlowModel, Inputs, building, registry
 from flowtick.models.base import WARM_UP_GRID
+from flowtick.models.transformer import guided_velocities
+from flowtick.nn.adapters import lora_of
 from flowtick.options import DenoiserOptions
 from flowtick.pipeline import MOST_PREVIEWS, DenoiserHalf, Job
 from flowtick.protocol import parameters, tensors
@@ -57,15 +61,15 @@ class Sampler(DenoiserHalf[Group]):
         self.model = family(checkpoint)
         self.schedules = Schedules(self.model)
         self.capabilities = capabilities.of(self.model)
-        self.network = self.load_network(options)
-        if self.network.numerics:
-            self.capabilities.numerics.CopyFrom(self.network.numerics)
+        building.check_heads(self.model, options)
+        self.rank = (Rank if options.devices == 1 else Leader)(self.model, placement, options)
+        self.capabilities.numerics.CopyFrom(self.rank.numerics)
+        if "vae" in self.model.parts:
+            self.model.prepare_vae(self.rank.bound.ops.kernels)
+        self._tile_above = options.vae_tile_above
         self.vae_cost = self.measure_vae(options.vae_tile_above)
         if options.vae_tile_above:
             self.numerics = f"tiles>{options.vae_tile_above}"
-
-    def load_network(self, options: DenoiserOptions) -> Network[Any]:
-        return TransformerNetwork(self.model, self.placement, options)
 
     def measure_vae(self, tile_above: int | None) -> VaeCost:
         if "vae" not in self.model.parts:
@@ -75,7 +79,7 @@ class Sampler(DenoiserHalf[Group]):
         if served.HasField("frames"):
             setattr(request, served.frames.count, 1 + served.frames.stride)
         latents = self.placement.upload(torch.zeros(self._shape(request)))
-        pieces = self.network.decode(latents, request.height, request.width)
+        pieces = self._pieces(latents, request.height, request.width)
         weights = self.model.count_parameters("transformer")
         return VaeCost.measure(self.model.parts["vae"], pieces, request.height * request.width, weights, tile_above)
 
@@ -96,34 +100,33 @@ class Sampler(DenoiserHalf[Group]):
         working = 4 + (plan.schedule.unipc.config.solver_order + 1 if plan.schedule.unipc else 0)
         if request.HasField("strength"):
             working += 4  # the source of img2img, and its draws
-        latent_bytes = (2 * states + working) * 4 * math.prod(self._shape(request))
+        latent_bytes = (2 * states + working) * 4 * math.prod(self._parts(job).shape)
         image_bytes = 2 * images * math.prod(pixels)
         if request.preview_every:  # the latest, those that wait for the reader, and the one that is being sent
             image_bytes += (MOST_PREVIEWS + 2) * math.prod(pixels[-3:])
         prompt_bytes = sum(tensor.nbytes for tensor in job.conditioning.values())
-        prompt_bytes += self._prompt_tokens(job) * self.network.cached_bytes
+        prompt_bytes += self._prompt_tokens(job) * self.rank.cached_bytes
         return len(request.seeds) * (latent_bytes + image_bytes) + prompt_bytes + vae_bytes
 
     def working_memory(self, job: Job) -> int:
         return self.vae_cost.working_bytes(*self._decoded_size(job))
 
     def bytes_per_token(self) -> int:
-        return 24 * self.network.row_bytes
+        return self.rank.token_bytes
 
     def warm_up(self) -> None:
         served = self.capabilities
         request = parameters.without(served.defaults, "sigmas")
         pixels = request.height * request.width or served.input_images.pixels
         usual_tokens = parameters.latent_frames(served, request) * pixels // served.size_multiple**2
-        self.network.warm_up(min(_PLANNED_SIZES * usual_tokens, _MOST_PLANNED_TOKENS))
+        self.rank.warm_up(min(_PLANNED_SIZES * usual_tokens, _MOST_PLANNED_TOKENS))
         height, width = (tokens * served.size_multiple for tokens in WARM_UP_GRID)
         request.MergeFrom(pb.Request(height=height, width=width, num_inference_steps=1, seeds=[0]))
         if served.HasField("frames"):
             setattr(request, served.frames.count, 1)
-        request.guidance_scale_2 = request.guidance_scale
         prompt = self.model.example_prompt(served)
         negative = {parameters.NEGATIVE + name: tensor for name, tensor in prompt.items()}
-        group = self.start(Job(request, "generate", prompt | negative))
+        group = self.start(Job(request, "generate", prompt | negative if served.HasField("guidance") else prompt))
         self.denoise_step([(group, 1)])
         self.decode(group)
 
@@ -132,18 +135,19 @@ class Sampler(DenoiserHalf[Group]):
             return self._finished(job)
         job, image = source.split(job, self.placement)
         request = job.request
-        shape = self._shape(request)
-        noises = [Noise(seed, request, self.model, shape) for seed in request.seeds]
+        parts = self._parts(job)
+        noises = [Noise(seed, request, self.model, parts) for seed in request.seeds]
         plan = self._plan(job, noises[0].window_start())
         roots = [Node(run, plan.steps.start) for run in plan.roots()]
         first_frame = job.conditioning.get(parameters.FIRST_FRAME)
         preview_pieces = 2 if self._preview_frame(job) else 1
         group = Group(
             job=job,
-            model=self.model,
             placement=self.placement,
             plan=plan,
-            context=self.network.context(job, plan.schedule),
+            parts=parts,
+            prompts=self.prompts(job),
+            lora=lora_of(job.adapters, parameters.lora_scales(request)),
             outputs=[Output(noise) for noise in noises],
             pending=deque(roots),
             call_tokens=self.call_tokens(job),
@@ -157,9 +161,17 @@ class Sampler(DenoiserHalf[Group]):
                 root.latents = group.with_first_frame(given[root.outputs[0] % len(given)])
         return group
 
+    def prompts(self, job: Job) -> dict[str, Tensor]:
+        """The named tensors that the job's steps read. The floats are on the device."""
+        placement = self.placement
+        uploaded = {}
+        for name, tensor in job.conditioning.items():
+            uploaded[name] = placement.upload(tensor.to(placement.dtype)) if tensor.is_floating_point() else tensor
+        return uploaded
+
     def call_tokens(self, job: Job) -> int:
         """What one sample's step costs of the tick's budget."""
-        branches = len(parameters.branches(job.conditioning))
+        branches = self.model.most_branches(job.request, job.conditioning)
         frames = parameters.latent_frames(self.capabilities, job.request)
         return branches * frames * self._image_tokens(job.request) + self._prompt_tokens(job)
 
@@ -183,11 +195,12 @@ class Sampler(DenoiserHalf[Group]):
 
     def denoise_step(self, batch: Sequence[tuple[Group, int]]) -> list[Tensor]:
         turns = [(group, node) for group, count in batch for node in itertools.islice(group.pending, count)]
-        calls = [Call(group.latents(node), group.plan.schedule, node.step, group.context) for group, node in turns]
+        steps = [group.sample_step(node) for group, node in turns]
+        velocities = guided_velocities(type(self.model), steps, partial(self._velocities, len(steps)))
         planned = []
         finite_checks: dict[Group, list[Tensor]] = {group: [] for group, _ in batch}
-        for (group, node), velocities in zip(turns, self.network.velocities(calls), strict=True):
-            children = group.children(node, velocities)
+        for (group, node), velocity in zip(turns, velocities, strict=True):
+            children = group.children(node, velocity)
             planned.append(children)
             finite_checks[group].append(group.latents(children[0]).sum())
             for child in children:
@@ -232,27 +245,48 @@ class Sampler(DenoiserHalf[Group]):
         group.decoding = None  # with the VAE's caches, if a clip was half decoded
 
     def move(self, device: torch.device) -> None:
-        self.network.move(device)
+        self.rank.move(device)
 
     def read_adapter(self, weights: Mapping[str, Tensor], config: pb.LoraConfig) -> Any:
-        return self.network.store.read_adapter(weights, config)
+        return self.rank.store.read_adapter(weights, config)
 
     def read_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self.network.store.read_weights(weights)
+        return self.rank.store.read_weights(weights)
 
     def update_weights(self, weights: Mapping[str, Tensor | None]) -> None:
-        self.network.update(weights)
+        self.rank.update(weights)
+
+    def digests(self, names: Sequence[str], adapter: Any) -> pb.Digests:
+        return adapter.digests() if adapter else pb.Digests(tensors=self.rank.store.digests(names))
+
+    def _velocities(self, samples: int, rows: Sequence[Inputs]) -> list[Tensor]:
+        try:
+            return self.rank.velocities(rows)
+        except torch.OutOfMemoryError:
+            if samples > 1 or len(rows) == 1:
+                raise  # the runner halves the tick
+        # One sample's branches do not fit together. Out here, the failed call's tensors have been freed.
+        return [self.rank.velocities([row])[0] for row in rows]
+
+    def _pieces(self, latents: Tensor, height: int, width: int) -> Pieces:
+        """One sample's images. A batch would change the bits."""
+        vae = self.model.parts.get("vae", SimpleNamespace())
+        tiled = bool(self._tile_above and height * width > self._tile_above)
+        vae.use_tiling = tiled
+        for piece in self.model.decode_frames(latents, height, width):
+            yield piece
+            vae.use_tiling = tiled  # which another request may have changed meanwhile
 
     def _finished(self, job: Job) -> Group:
         """A group with no step to take, whose outputs are the job's latents."""
         request = job.request
-        unused = Noise(0, request, self.model, self._shape(request))
+        parts = sde.Parts({"": self._shape(request)})
+        unused = Noise(0, request, self.model, parts)
         return Group(
             job=job,
-            model=self.model,
             placement=self.placement,
             plan=Plan(request, Schedule([], torch.empty(0)), range(0), {}, {"pixels"}, 1.0),
-            context=None,
+            parts=parts,
             outputs=[Output(unused, final=latents) for latents in self._given_latents(request)],
             pending=deque(),
             call_tokens=self.call_tokens(job),
@@ -269,7 +303,7 @@ class Sampler(DenoiserHalf[Group]):
     def _make_preview(self, group: Group, shown: range, child: Node) -> None:
         assert child.estimate is not None
         request = group.job.request
-        pieces = self.network.decode(child.estimate, request.height, request.width)
+        pieces = self._pieces(group.parts.split(child.estimate)[""], request.height, request.width)
         frames = itertools.chain.from_iterable(pieces)
         image = to_pixels(next(itertools.islice(frames, self._preview_frame(group.job), None)))
         for index in shown:
@@ -283,7 +317,7 @@ class Sampler(DenoiserHalf[Group]):
     def _decoding(self, group: Group) -> Decoding:
         if group.decoding is None:
             request = group.job.request
-            begin = partial(self.network.decode, height=request.height, width=request.width)
+            begin = partial(self._pieces, height=request.height, width=request.width)
             group.decoding = Decoding(outputs.to_decode(group), parameters.frames(self.capabilities, request), begin)
         return group.decoding
 
@@ -294,6 +328,10 @@ class Sampler(DenoiserHalf[Group]):
         if job.method == "decode" or parameters.wanted(request, job.method) & {"pixels", "trajectory_decoded"}:
             return pixels, parameters.frames(self.capabilities, request)
         return (pixels if request.preview_every else 0), self._preview_frame(job) + 1
+
+    def _parts(self, job: Job) -> sde.Parts:
+        others = {name: self.model.part_shape(name, job.request) for name in self.model.state_parts}
+        return sde.Parts({"": self._shape(job.request), **others}, parameters.given_frames(job.conditioning))
 
     def _shape(self, request: pb.Request) -> tuple[int, ...]:
         return parameters.latent_shape(self.capabilities, request)
@@ -309,4 +347,4 @@ class Sampler(DenoiserHalf[Group]):
         return sum(tensor.shape[1] for tensor in held if tensor.ndim == 3 and tensor.is_floating_point())
 
     def _catch_up_draws(self, group: Group) -> int:
-        return max(_CATCH_UP_NUMBERS // max(math.prod(self._shape(group.job.request)), _LEAST_DRAW), 1)
+        return max(_CATCH_UP_NUMBERS // max(math.prod(group.parts.shape), _LEAST_DRAW), 1)

@@ -7,7 +7,6 @@ from functools import cached_property
 from denoise_svc.sampler.schedule import Schedule
 from flowtick import sde
 from flowtick import v1 as pb
-from flowtick.models import experts
 from flowtick.pipeline import Job
 from flowtick.protocol import parameters
 
@@ -78,13 +77,6 @@ class Plan:
             return sde.Transition.euler(sigmas, step)
         normalizer = request.include_logprob_normalizer
         return sde.Transition.noisy(sigmas, step, request.sde_type, request.noise_level, normalizer, self.noise_scale)
-
-    def scales(self, step: int) -> pb.Request:
-        """The guidance settings of a step."""
-        request = self.request
-        if not experts.is_second(float(self.schedule.timesteps[step]), request.boundary_ratio):
-            return request
-        return pb.Request(guidance_scale=request.guidance_scale_2, cfg_normalize=request.cfg_normalize)
 
     def uses_dpm2(self, step: int) -> bool:
         return self.request.solver == "dpm2" and step > self.last_noisy_step

@@ -9,6 +9,7 @@ import contextlib
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from flowtick.errors import Error, invalid, unavailable
 from flowtick.service.upload import Incoming
 
 _UPDATE_ID = re.compile(r"[0-9a-f]{32}")
+# Tensors that are read from the device while a tick waits.
+_DIGESTS_BETWEEN_TICKS = 128
 
 
 class HeldWeights:
@@ -55,8 +58,7 @@ class HeldWeights:
     @contextlib.contextmanager
     def kept_for(self, key: pb.WeightsKey) -> Iterator[list[Any]]:
         """A job's adapters, if this replica holds the job's weights. The base weights wait until it is submitted."""
-        stale = key.base_id != self._state.base_id or not self._adapters.keys() >= set(key.adapter_ids)
-        if stale or self.draining or self._state.asleep:
+        if not self._holds(key) or self._state.asleep:
             raise unavailable("this replica holds other weights than the job's, or is asleep")
         adapters = [self._adapters[update] for update in key.adapter_ids]
         self.expected += 1
@@ -67,6 +69,23 @@ class HeldWeights:
             self.expected -= 1
             if not self.expected:
                 self._none_expected.set()
+
+    async def digests(self, key: pb.WeightsKey, names: list[str]) -> pb.Digests:
+        """Of the key's adapter, or else of those base weights. Asleep or awake."""
+        if not self._holds(key):
+            raise unavailable("this replica holds other weights than those asked about")
+        if key.adapter_ids:
+            return await asyncio.to_thread(self._pipeline.digests, [], self._adapters[key.adapter_ids[0]])
+        found = pb.Digests()
+
+        def read(part: list[str]) -> None:
+            found.MergeFrom(self._pipeline.digests(part, None))
+
+        async with self._turn:  # so that the base weights stay as they are
+            for start in range(0, len(names), _DIGESTS_BETWEEN_TICKS):
+                part = names[start : start + _DIGESTS_BETWEEN_TICKS]
+                await asyncio.wrap_future(self._runner.between_ticks(partial(read, part)))
+        return found
 
     async def receive(self, upload: Incoming) -> list[str]:
         """Check and keep an update. Returns the checkpoint's names for the tensors of a base update."""
@@ -108,6 +127,11 @@ class HeldWeights:
                 state.ClearField(name)
             self._state = state
             return []
+
+    def _holds(self, key: pb.WeightsKey) -> bool:
+        return (
+            key.base_id == self._state.base_id and self._adapters.keys() >= set(key.adapter_ids) and not self.draining
+        )
 
     async def _change(self, base: dict[str, torch.Tensor | None], state: pb.StageState) -> None:
         """Waking comes first, since suspended jobs must then finish. If it fails, everything is as it was."""

@@ -10,40 +10,19 @@ from torch import Tensor, nn
 from flowtick import v1 as pb
 from flowtick.adapters import refusals
 from flowtick.adapters.changes import read_changes
-from flowtick.adapters.layers import Layers, Shapes
+from flowtick.adapters.layers import Shapes, Targets
 from flowtick.errors import invalid, quote
 from flowtick.nn.updates import Changes
 from flowtick.protocol import adapter_keys
 from flowtick.protocol.adapter_keys import FIRST
 
-__all__ = ["read_adapter", "read_adapter_by_shapes", "read_base", "read_base_by_shapes"]
+__all__ = ["read_adapter", "read_base"]
 
 
 def read_adapter(
     weights: Mapping[str, Tensor], config: pb.LoraConfig, transformers: Mapping[str, nn.Module]
 ) -> dict[str, Changes]:
     """What an adapter changes in each transformer. One that it leaves alone has no entry."""
-    return _read_adapter(weights, config, {name: Layers.of(module) for name, module in transformers.items()})
-
-
-def read_adapter_by_shapes(
-    weights: Mapping[str, Tensor], config: pb.LoraConfig, linears: Shapes, parameters: Shapes | None = None
-) -> Changes:
-    """As `read_adapter`, for a model that is no module.
-
-    `linears` has [out, in] for each linear layer, and `parameters` the shape of each tensor that may take a difference.
-    """
-    return _read_adapter(weights, config, {FIRST: Layers(linears, parameters or {})})[FIRST]
-
-
-def read_base_by_shapes(weights: Mapping[str, Tensor], shapes: Shapes) -> dict[str, Tensor]:
-    """As `read_base`, for a model of one part."""
-    return read_base(weights, {FIRST: shapes}).get(FIRST, {})
-
-
-def _read_adapter(
-    weights: Mapping[str, Tensor], config: pb.LoraConfig, transformers: Mapping[str, Layers]
-) -> dict[str, Changes]:
     refusals.check_adapter(weights)
     if config.transformer:
         adapter_keys.check_transformer(config.transformer, weights)
@@ -51,7 +30,7 @@ def _read_adapter(
             raise invalid("transformer", f"this model has no {config.transformer}; leave it out")
     # The gateway refuses a new upload that leaves the choice open. One that it has stored means the first.
     shares = _by_transformer(weights, transformers, config.transformer or FIRST)
-    return {name: read_changes(own, config, name, transformers[name]) for name, own in shares.items()}
+    return {name: read_changes(own, config, name, Targets.of(transformers[name])) for name, own in shares.items()}
 
 
 def read_base(weights: Mapping[str, Tensor], shapes: Mapping[str, Shapes]) -> dict[str, dict[str, Tensor]]:

@@ -8,15 +8,15 @@ from torch import Tensor
 from flowtick import v1 as pb
 from flowtick.adapters import arithmetic
 from flowtick.adapters.formats import LOKR_ROLES, LORA_ROLES, LayerTensors
-from flowtick.adapters.layers import Layers, Target
+from flowtick.adapters.layers import Target, Targets
 from flowtick.errors import invalid, quote
-from flowtick.nn.updates import Changes, Update
+from flowtick.nn.updates import Changes, LowRank, Update
 from flowtick.protocol import adapter_keys
 
 _DIFFERENCES = frozenset({"diff", "diff_b"})
 
 
-def read_changes(weights: Mapping[str, Tensor], config: pb.LoraConfig, transformer: str, layers: Layers) -> Changes:
+def read_changes(weights: Mapping[str, Tensor], config: pb.LoraConfig, transformer: str, layers: Targets) -> Changes:
     grouped = _by_layer(weights, config, transformer, layers)
     changes = Changes()
     scalings = []
@@ -24,11 +24,16 @@ def read_changes(weights: Mapping[str, Tensor], config: pb.LoraConfig, transform
     for target in sorted(grouped, key=lambda target: target.label not in target.names):
         tensors = grouped[target]
         roles = tensors.keys.keys()
+        if "trained" in roles:
+            _add_replacement(changes, target, tensors, layers)
+            continue
         # An alpha beside a difference alone scales nothing.
         if roles & (LORA_ROLES | LOKR_ROLES) or not roles & _DIFFERENCES:
             scalings.append(_add_update(changes, target, tensors, layers))
         for role in sorted(roles & _DIFFERENCES):
             _add_difference(changes, target, tensors, role, layers)
+    for name in changes.replacements.keys() & changes.differences.keys():
+        raise invalid("weights", f"hold both a new value and a difference for {name}; send one of them")
     if scalings and not any(scalings):
         remedy = "give the lora_alpha that it was trained with: as alpha, in its config, or in its .alpha tensors"
         raise invalid("alpha", f"is 0 in every layer, so the adapter would change nothing; {remedy}")
@@ -36,7 +41,7 @@ def read_changes(weights: Mapping[str, Tensor], config: pb.LoraConfig, transform
 
 
 def _by_layer(
-    weights: Mapping[str, Tensor], config: pb.LoraConfig, transformer: str, layers: Layers
+    weights: Mapping[str, Tensor], config: pb.LoraConfig, transformer: str, layers: Targets
 ) -> dict[Target, LayerTensors]:
     patterns = _alpha_patterns(config, transformer)
     default = config.alpha if config.HasField("alpha") else None
@@ -76,7 +81,7 @@ def _alpha_by_pattern(patterns: Mapping[str, float], names: Sequence[str], defau
     return default
 
 
-def _add_update(changes: Changes, target: Target, tensors: LayerTensors, layers: Layers) -> float:
+def _add_update(changes: Changes, target: Target, tensors: LayerTensors, layers: Targets) -> float:
     """Add a LoRA or a LoKr, and return its scaling."""
     if target.names[0] in layers.linears:
         shapes = [layers.linears[name] for name in target.names]
@@ -91,10 +96,21 @@ def _add_update(changes: Changes, target: Target, tensors: LayerTensors, layers:
             problem = f"{quote(tensors.first_key)} is on a layer that is neither linear nor a convolution"
             raise invalid("weights", f"{problem}; send its change as a .diff tensor, or leave it out")
         update = tensors.update(shape)
-        _add_tensor(changes, name, arithmetic.dense(update).reshape(shape))
+        if isinstance(update, LowRank):
+            changes.updates.setdefault(target.names[0], []).append(update)
+        else:
+            _add_tensor(changes, name, arithmetic.dense(update).reshape(shape))
     if "up_bias" in tensors.keys:
         _add_difference(changes, target, tensors, "up_bias", layers, update.scaling)
     return update.scaling
+
+
+def _add_replacement(changes: Changes, target: Target, tensors: LayerTensors, layers: Targets) -> None:
+    name = target.label
+    if name not in layers.parameters or len(tensors.keys) > 1:
+        problem = f"{quote(tensors.keys['trained'])} must be the only change to one of the transformer's parameters"
+        raise invalid("weights", f'{problem}; put ".trained" after a name in its state_dict()')
+    changes.replacements[name] = tensors.floats("trained", layers.parameters[name])
 
 
 def _add_unless_copy(held: list[Update], parts: list[Update], inputs: int) -> None:
@@ -107,7 +123,7 @@ def _add_unless_copy(held: list[Update], parts: list[Update], inputs: int) -> No
 
 
 def _add_difference(
-    changes: Changes, target: Target, tensors: LayerTensors, role: str, layers: Layers, scaling: float = 1.0
+    changes: Changes, target: Target, tensors: LayerTensors, role: str, layers: Targets, scaling: float = 1.0
 ) -> None:
     names = []
     for layer in target.names:

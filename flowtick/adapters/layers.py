@@ -14,7 +14,7 @@ from flowtick.protocol.adapter_keys import flattened, own_name, readings
 Shapes = Mapping[str, tuple[int, ...]]
 
 _BLOCK_NUMBER = re.compile(r"(?:(?<=blocks_)|(?<=layers_)|(?<=refiner_))\d+")
-# Layers that only a relative of the served model has.
+# Targets that only a relative of the served model has.
 _RELATIVES = {
     "Wan 2.1's image-to-video model": re.compile(r"img_emb_|image_embedder_|_[kv]_img$|attn2_add_[kv]_proj$"),
     "Wan's VACE": re.compile(r"^vace_"),
@@ -33,7 +33,7 @@ class Target(NamedTuple):
     swapped: bool = False
 
 
-class Layers:
+class Targets:
     def __init__(self, linears: Shapes, parameters: Shapes, layout: Layout | None = None) -> None:
         self.linears = linears
         self.parameters = parameters
@@ -42,12 +42,14 @@ class Layers:
         self._names.update(name.removesuffix(".weight") for name in parameters)
 
     @classmethod
-    def of(cls, transformer: nn.Module) -> "Layers":
+    def of(cls, transformer: nn.Module) -> "Targets":
         linears = {}
         for name, module in transformer.named_modules():
             if isinstance(module, nn.Linear):
                 linears[name] = (module.out_features, module.in_features)
-        parameters = {name: tuple(parameter.shape) for name, parameter in transformer.named_parameters()}
+        parameters = {
+            name: tuple(parameter.shape) for name, parameter in transformer.named_parameters(remove_duplicate=False)
+        }
         # FSDP gives a module a subclass of its own class.
         layouts = [LAYOUTS[kind.__name__] for kind in type(transformer).__mro__ if kind.__name__ in LAYOUTS]
         return cls(linears, parameters, layouts[0] if layouts else None)

@@ -13,7 +13,7 @@ from flowtick.batch import listing, served
 from flowtick.batch.folder import Folder
 from flowtick.batch.plan import Plan
 from flowtick.client.backlog import Backlog
-from flowtick.client.blocking import Client
+from flowtick.client.blocking import Client, run_backlog
 from flowtick.client.calls import LOST
 from flowtick.client.result import Result
 from flowtick.errors import Error, invalid, quote
@@ -72,7 +72,7 @@ class BatchRun:
         seed = self._folder.settings["seed"]
         requests = (self._plan.inputs.read(self._plan.request(index, seed)) for index in waiting)
         # A server that comes back may run another model, so `_refresh` waits for it in place of the client.
-        outcomes = self._client.run_backlog(self._plan.method.title(), Backlog(requests, {}, concurrency), patience=0)
+        outcomes = run_backlog(self._client, self._plan.method.title(), Backlog(requests, {}, concurrency), patience=0)
         with contextlib.closing(outcomes):
             for position, outcome in outcomes:
                 index = waiting[position]
@@ -138,6 +138,8 @@ class BatchRun:
         record = served.model_as_stored(capabilities, stored)
         if not self._folder.migrates:
             record |= served.flags(capabilities, self._plan)
+        if stored and "exact" not in stored:  # its pipeline did not say then, as SenseNova's did not
+            record.pop("exact", None)
         if "weights_id" in stored:  # a folder from before digests, which names the uploads themselves
             record["weights_id"] = self._status.weights_id or None
         else:

@@ -34,6 +34,7 @@ def flags(served: pb.Capabilities, plan: Plan) -> dict[str, Any]:
         "exact": served.numerics.exact if served.HasField("numerics") else None,
         "deterministic": served.deterministic or None,
         "vae_tile_above": served.vae_tile_above or None,
+        "patch": {name: change for name, change in served.numerics.structure.items() if ".config." not in name} or None,
         "defaults": _defaults(served, plan),
     }
 

@@ -20,6 +20,8 @@ from flowtick.protocol.adapter_keys import FIRST, SECOND
 # peft writes none of these prefixes, so such a dict came from a file, whose format has a rule for a missing alpha.
 _FROM_A_FILE = ("diffusion_model.", "model.diffusion_model.", "lora_unet_", "lora_transformer_", "lycoris_")
 _PEFT_LORA = re.compile(r"\.lora_A(\.[^.]+)?\.weight$")
+# With bias="all", peft saves the biases of `modules_to_save` under their plain names, and again under its wrapper's.
+_COPY_IN_WRAPPER = re.compile(r"\.(original_module|modules_to_save)\.")
 # How many separate LoRAs kohya's split_qkv trains for a fused layer, by the end of its name.
 _SPLIT_LAYERS = {"_qkv": 3, "_linear1": 4}
 
@@ -78,6 +80,11 @@ def _from_file(path: Path, alpha: float | None, partner: Path | None = None) -> 
                 tensors[f"{layer}.scaling"] = sources.number(peft_config.lokr_scaling(options, layer, alpha))
         return adapter
     peft_config.require_plain_lora(options)
+    if options.get("modules_to_save") or options.get("bias", "none") != "none":
+        for key in [key for key in tensors if not adapter_keys.parse(key)]:
+            tensor = tensors.pop(key)
+            if not _COPY_IN_WRAPPER.search(key):
+                tensors[f"{key}.trained"] = tensor
     adapter.config.use_rslora = bool(options.get("use_rslora"))
     if alpha is None:
         peft_config.copy_alphas(options, _by_layer(tensors), adapter.config)

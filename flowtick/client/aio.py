@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import os
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self, Unpack
 
@@ -114,8 +114,15 @@ class AsyncClient:
         self._session.note_unload(name)
         return reply.weights_version
 
-    async def update_weights(self, weights: uploads.WeightsSource) -> int:
-        return await self._upload("UpdateWeights", uploads.base(weights))
+    async def update_weights(self, weights: uploads.WeightsSource, *, transformer: str | None = None) -> int:
+        return await self._upload("UpdateWeights", uploads.base(weights, transformer))
+
+    async def digests(
+        self, names: Sequence[str] = (), adapter: str = "", adapter_version: int | None = None
+    ) -> pb.Digests:
+        return await self._unary(
+            "GetDigests", pb.DigestsRequest(names=names, adapter=adapter, adapter_version=adapter_version)
+        )
 
     async def sleep(self, suspend: bool = False) -> None:
         await self._unary("Suspend" if suspend else "Sleep", Empty())

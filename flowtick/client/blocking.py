@@ -4,7 +4,7 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -170,18 +170,13 @@ class Client:
         list's go on while you do other work. Any other iterable is read as results are. They wait while the stack
         sleeps or restarts, each within its `timeout`.
         """
-        return self.run_backlog("Rollout", Backlog(prompts, parameters, concurrency), self._session.queue_wait)
+        return run_backlog(self, "Rollout", Backlog(prompts, parameters, concurrency), self._session.queue_wait)
 
     def generate_many(
         self, prompts: Prompts, concurrency: int = 16, **parameters: Any
     ) -> Generator[tuple[int, Result | Error], None, None]:
         """As `rollout_many`."""
-        return self.run_backlog("Generate", Backlog(prompts, parameters, concurrency), self._session.queue_wait)
-
-    def run_backlog(self, method: str, backlog: Backlog, patience: float) -> Generator[Outcome, None, None]:
-        """For a batch job, which must see a restart. The requests wait `patience` seconds for a server that is gone."""
-        self._session.check_process()
-        return many.on_threads(backlog, partial(self._stream, method, outage=calls.Outage(patience)), self._session)
+        return run_backlog(self, "Generate", Backlog(prompts, parameters, concurrency), self._session.queue_wait)
 
     def scout(
         self,
@@ -231,9 +226,17 @@ class Client:
         self._session.note_unload(name)
         return reply.weights_version
 
-    def update_weights(self, weights: uploads.WeightsSource) -> int:
-        """Replace some or all of the transformer's weights, and return the new weights version."""
-        return self._upload(self._stub.UpdateWeights, uploads.base(weights))
+    def update_weights(self, weights: uploads.WeightsSource, *, transformer: str | None = None) -> int:
+        """Replace some or all of the transformer's weights, and return the new weights version.
+
+        Of a model with two, `transformer` says which is meant, unless the tensors' names or their folder's name do.
+        """
+        return self._upload(self._stub.UpdateWeights, uploads.base(weights, transformer))
+
+    def digests(self, names: Sequence[str] = (), adapter: str = "", adapter_version: int | None = None) -> pb.Digests:
+        """Of those base weights, or of an adapter. `training.push` and `training.check` compare a model with them."""
+        asked = pb.DigestsRequest(names=names, adapter=adapter, adapter_version=adapter_version)
+        return self._unary(self._stub.GetDigests, asked)
 
     def sleep(self, suspend: bool = False) -> None:
         """Wait for the requests in flight, then free the GPUs. Weights can still be updated.
@@ -285,3 +288,9 @@ def _close_all() -> None:
     many.end_all()
     for client in list(_open_clients):
         client.close()
+
+
+def run_backlog(client: Client, method: str, backlog: Backlog, patience: float) -> Generator[Outcome, None, None]:
+    """The requests wait `patience` seconds for a server that is gone. A batch job must see a restart, and gives 0."""
+    client._session.check_process()
+    return many.on_threads(backlog, partial(client._stream, method, outage=calls.Outage(patience)), client._session)

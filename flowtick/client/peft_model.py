@@ -1,14 +1,45 @@
-"""The LoRA inside a trainer's model, read from peft's own layers. Neither torch nor peft is imported."""
+"""A trainer's model as the tensors that a stack needs, read from peft's layers. It imports no torch or peft."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from flowtick import wrapping
 from flowtick.client import peft_config
 from flowtick.errors import invalid, quote
+from flowtick.protocol import adapter_keys
 
 _FULL_WEIGHTS = "merge it with peft's merge_and_unload(), and send the result with update_weights"
+
+
+class Lora(NamedTuple):
+    down: Any
+    up: Any
+    # It already holds alpha_pattern, use_rslora and set_adapters' weights.
+    scaling: float
+
+
+@dataclass
+class Contents:
+    """The live tensors that a model computes with, by their names in a model without wrappers."""
+
+    loras: dict[str, Lora] = field(default_factory=dict)
+    # Those that require a gradient, and peft's `modules_to_save`.
+    trained: dict[str, Any] = field(default_factory=dict)
+    frozen: dict[str, Any] = field(default_factory=dict)
+
+    def weights(self) -> dict[str, Any]:
+        return self.frozen | self.trained
+
+    def as_adapter(self) -> dict[str, Any]:
+        tensors = {f"{name}.trained": tensor for name, tensor in self.trained.items()}
+        for name, lora in self.loras.items():
+            tensors[f"{name}.lora_A.weight"] = lora.down
+            tensors[f"{name}.lora_B.weight"] = lora.up
+            tensors[f"{name}.alpha"] = np.float64(lora.scaling * lora.down.shape[0])
+        return tensors
 
 
 def is_model(weights: Any) -> bool:
@@ -18,57 +49,101 @@ def is_model(weights: Any) -> bool:
     return hasattr(weights, "named_modules")
 
 
-def named_modules(model: Any) -> dict[str, Any]:
-    if not isinstance(model, Mapping):
-        return dict(model.named_modules())
-    modules = {}
-    for name, transformer in model.items():
-        modules.update(transformer.named_modules(prefix=name))
-    return modules
-
-
-def has_adapter(model: Any) -> bool:
-    return any(map(_is_adapted, named_modules(model).values()))
-
-
 def adapter_tensors(model: Any) -> dict[str, Any]:
-    """The active adapter's live parameters, with each layer's scaling as an `.alpha` tensor."""
-    modules = named_modules(model)
-    tensors: dict[str, Any] = {}
-    adapters = set()
-    for name, layer in modules.items():
-        if not _is_adapted(layer):
-            continue
-        if layer.merged:
-            raise invalid("weights", "the model's adapter is merged into its weights; call unmerge_adapter() first")
-        for adapter in layer.active_adapters:
-            if adapter not in getattr(layer, "lora_A", ()):
-                continue
-            adapters.add(adapter)
-            tensors[f"{name}.lora_A.weight"] = layer.lora_A[adapter].weight
-            tensors[f"{name}.lora_B.weight"] = layer.lora_B[adapter].weight
-            # The layer's own scaling already holds alpha_pattern, use_rslora and set_adapters' weights.
-            tensors[f"{name}.alpha"] = np.float64(layer.scaling[adapter] * layer.r[adapter])
-    for module in modules.values():
-        _check_configs(module)
-    if not adapters:
+    """The active LoRA, with what is trained beside it."""
+    chosen = choose_adapter(model)
+    if not chosen:
         raise invalid("weights", "the model has no active LoRA; add one with peft, or call update_weights")
-    if len(adapters) > 1:
-        raise invalid("weights", f"the model has {quote(sorted(adapters))} active; choose one with set_adapter")
-    return tensors
+    found = contents(model, chosen)
+    # peft freezes only the transformer that it adapts. The other of a pair is no part of the adapter.
+    adapted = {_transformer(name) for name in found.loras}
+    found.trained = {name: weight for name, weight in found.trained.items() if _transformer(name) in adapted}
+    return found.as_adapter()
 
 
-def _is_adapted(module: Any) -> bool:
-    return hasattr(type(module), "get_base_layer") and hasattr(type(module), "active_adapters")
+def _transformer(name: str) -> str:
+    return adapter_keys.owner(name) or adapter_keys.FIRST
 
 
-def _check_configs(module: Any) -> None:
-    """Refuse an adapter that trains more than its two factors, since the rest would be left behind."""
-    for config in vars(module).get("peft_config", {}).values():
-        options = vars(config) | {"peft_type": config.peft_type.value}
-        peft_config.require_plain_lora(options)
-        for option in ("modules_to_save", "lora_bias", "trainable_token_indices"):
-            if options.get(option):
-                raise invalid("weights", f"the model's adapter has {option}, which a LoRA cannot hold; {_FULL_WEIGHTS}")
-        if options.get("bias", "none") != "none":
-            raise invalid("weights", f"the model's adapter trains biases, which a LoRA cannot hold; {_FULL_WEIGHTS}")
+def active_adapters(model: Any) -> list[str]:
+    """The names of the LoRAs that a call of the model would apply, in their order."""
+    layers = [layer for layer in _peft_layers(model) if not layer.merged]
+    names = [name for layer in layers for name in wrapping.active_adapters(layer) if name in layer.lora_A]
+    return list(dict.fromkeys(names))
+
+
+def choose_adapter(model: Any, preferred: str | None = None, adapter: str | None = None) -> list[str]:
+    """`adapter`, or else `preferred` if the model has that one, or else the active one. Empty if it has no LoRA."""
+    layers = _peft_layers(model)
+    held = sorted({name for layer in layers for name in layer.lora_A})
+    if any(layer.merged for layer in layers):
+        raise invalid("weights", "the model's adapter is merged into its weights; call unmerge_adapter() first")
+    if adapter is not None:
+        if adapter not in held:
+            raise invalid(
+                "adapter", f"the model has no LoRA named {quote(adapter)}, only {quote(held)}; name one of those"
+            )
+        return [adapter]
+    active = active_adapters(model)
+    if any(layer.disable_adapters for layer in layers) or (held and not active):
+        remedy = "enable one first, outside disable_adapter(); or give training.push its name as adapter="
+        raise invalid("weights", f"the model's LoRA is disabled or inactive, so it computes the base model; {remedy}")
+    if len(active) > 1:
+        remedy = "choose one with set_adapter, or give training.push each in turn as adapter="
+        raise invalid("weights", f"the model has {quote(sorted(active))} active; {remedy}")
+    return [preferred] if preferred and preferred in held else active
+
+
+def contents(model: Any, adapters: list[str]) -> Contents:
+    """Under these adapters of peft's."""
+    found = Contents()
+    for name, module in model.items() if isinstance(model, Mapping) else [("", model)]:
+        _collect(found, name, module, adapters, is_copy=False)
+    return found
+
+
+def _collect(found: Contents, name: str, module: Any, adapters: list[str], is_copy: bool) -> None:
+    module = wrapping.unwrap(module)
+    if wrapping.holds_copies(module):
+        called = wrapping.copy_for(module, adapters)
+        return _collect(found, name, called, adapters, is_copy or called is not module.original_module)
+    if wrapping.is_peft_layer(module):
+        for adapter in filter(module.lora_A.__contains__, adapters):
+            found.loras[name] = Lora(
+                module.lora_A[adapter].weight, module.lora_B[adapter].weight, module.scaling[adapter]
+            )
+        return _collect(found, name, module.base_layer, adapters, is_copy)
+    prefix = f"{name}." if name else ""
+    for key, weight in module._parameters.items():
+        if weight is not None:
+            (found.trained if is_copy or weight.requires_grad else found.frozen)[prefix + key] = weight
+    for key, buffer in module._buffers.items():
+        if buffer is not None and key not in module._non_persistent_buffers_set:
+            found.frozen[prefix + key] = buffer
+    for key, child in module._modules.items():
+        if child is not None:
+            _collect(found, prefix + key, child, adapters, is_copy)
+
+
+def _peft_layers(model: Any) -> list[Any]:
+    """Refuses an adapter that is more than two factors for each layer."""
+    modules = list(_modules(model))
+    for module in modules:
+        for config in vars(module).get("peft_config", {}).values():
+            options = vars(config) | {"peft_type": config.peft_type.value}
+            peft_config.require_plain_lora(options)
+            for option in ("lora_bias", "trainable_token_indices"):
+                if options.get(option):
+                    raise invalid(
+                        "weights", f"the model's adapter has {option}, which a LoRA cannot hold; {_FULL_WEIGHTS}"
+                    )
+    layers = list(filter(wrapping.is_peft_layer, modules))
+    for layer in layers:
+        if "lora_A" not in layer._modules or len(layer.lora_embedding_A):
+            raise invalid("weights", f"the model has a {quote(type(layer))}, which is no linear LoRA; {_FULL_WEIGHTS}")
+    return layers
+
+
+def _modules(model: Any) -> Iterator[Any]:
+    for transformer in model.values() if isinstance(model, Mapping) else [model]:
+        yield from transformer.modules()

@@ -21,6 +21,7 @@ from flowtick.protocol import adapter_keys, tensors
 WeightsSource = Any
 # Each message has a cost of its own, and larger ones than this fall out of the processor's cache.
 _PIECE_BYTES = 2**20
+_TRANSFORMERS = (adapter_keys.FIRST, adapter_keys.SECOND)
 
 
 @dataclass
@@ -62,21 +63,29 @@ class Upload:
             raise self.failure or error from None
 
 
-def base(weights: WeightsSource) -> Upload:
+def base(weights: WeightsSource, transformer: str | None = None) -> Upload:
     upload = Upload()
-    if isinstance(weights, Mapping):
-        upload.add(sources.from_dict(weights))
-        return upload
-    path = _path(weights)
-    if path.is_file():
-        upload.add(sources.from_file(path)[0])
-        return upload
-    parts = [name for name in (adapter_keys.FIRST, adapter_keys.SECOND) if (path / name).is_dir()]
-    for part in parts or [""]:
-        prefix = f"{part}." if part == adapter_keys.SECOND else ""
-        for file in _weight_files(path, part):
-            upload.add(sources.from_file(file)[0], prefix)
+    for owner, listed in _base_tensors(weights):
+        if transformer is not None:
+            adapter_keys.check_transformer(transformer, listed)
+        owner = transformer or owner
+        upload.add(listed, f"{owner}." if owner else "")
     return upload
+
+
+def _base_tensors(weights: WeightsSource) -> Iterator[tuple[str | None, Mapping[str, sources.Unread]]]:
+    """Those of each file, with the transformer that its folder is named after."""
+    if isinstance(weights, Mapping):
+        yield None, sources.from_dict(weights)
+        return
+    path = _path(weights)
+    files = [path]
+    if path.is_dir():
+        parts = [name for name in _TRANSFORMERS if (path / name).is_dir()]
+        files = [file for part in parts or [""] for file in _weight_files(path, part)]
+    for file in files:
+        folder = Path(os.path.abspath(file)).parent.name
+        yield folder if folder in _TRANSFORMERS else None, sources.from_file(file)[0]
 
 
 def adapter(name: str, weights: WeightsSource, alpha: float | None, transformer: str | None = None) -> Upload:

@@ -1,10 +1,8 @@
 """What a family of flow models describes. All else, from windows and trees to LoRAs, is written once for them all."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,40 +14,16 @@ from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint, parts
 from flowtick.device.placement import Placement, upload
 from flowtick.media import images as files
+from flowtick.models.inputs import Inputs, SampleStep, Scales
 from flowtick.models.prompt import Prompt
+from flowtick.nn.architecture import Architecture
 from flowtick.nn.kernels import Kernels
-from flowtick.nn.passes import Architecture
 from flowtick.protocol import parameters
 
 # The rows and columns of tokens in the sample that a denoiser warms up on. It has one frame.
 WARM_UP_GRID = (4, 3)
 # The GPUs of one machine.
 _MOST_RANKS = 8
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """One call of the transformer, on N samples of one shape. The floats are on its device."""
-
-    latents: Tensor  # [N, ...], in the model's dtype
-    timesteps: Tensor  # [N], 1000·σ in fp32
-    # What `encode` made, [N, ...]. Floats are in the model's dtype; whole numbers stay on the host, and rows agree.
-    prompt: Mapping[str, Tensor]
-    guidance_scale: Tensor | None  # [N] in fp32; None if the model takes no such parameter
-    height: int
-    width: int
-    # [N, L], true for the rows of `prompt_embeds` that are not padding. None unless the family `takes_padding`.
-    mask: Tensor | None = None
-
-    @property
-    def sigmas(self) -> Tensor:
-        """Rounded to the model's dtype, as trainers do."""
-        return (self.timesteps / 1000).to(self.latents.dtype)
-
-    def grid(self) -> tuple[int, int]:
-        """The rows and columns of latents that are [N, T, C]."""
-        rows = math.isqrt(self.latents.shape[1] * self.height // self.width)
-        return rows, self.latents.shape[1] // rows
 
 
 class Caption(NamedTuple):
@@ -59,21 +33,10 @@ class Caption(NamedTuple):
     text: str | None = None
 
 
-class Scales(Protocol):
-    """A request's guidance settings."""
-
-    @property
-    def true_cfg_scale(self) -> float: ...
-    @property
-    def guidance_scale(self) -> Any: ...  # None if the family takes no such parameter
-    @property
-    def cfg_normalize(self) -> bool: ...
-
-
 class FlowModel(ABC):
     """Subclass this, and serve it with `--pipeline module:Class`.
 
-    A trainer has no checkpoint, so `velocity` and `guide`, which it calls too, are class methods.
+    A trainer has no checkpoint, so the methods that it calls too, from `branches` to `guide`, are class methods.
     """
 
     # The name in capabilities and results, by which the trainer kit finds this class.
@@ -86,8 +49,12 @@ class FlowModel(ABC):
     served_by: ClassVar[str | None] = None
     # The components that the encoder loads. The denoiser loads the transformers and "vae".
     encoder_parts: Sequence[str] = ("tokenizer", "text_encoder")
-    # A checkpoint that takes `boundary_ratio` has both of `experts.NAMES`.
+    # "transformer", and "transformer_2" if the checkpoint has a second.
     transformers: Sequence[str] = ("transformer",)
+    # The names of the state's parts beside the latents that become pixels, such as "audio".
+    state_parts: ClassVar[tuple[str, ...]] = ()
+    # How the names start of the transformer's tensors that the encoder reads too, which no update may change.
+    fixed_tensors: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         cls.pipeline = vars(cls).get("pipeline") or cls.__name__
@@ -183,6 +150,10 @@ class FlowModel(ABC):
         """One sample's initial latents, of that shape, read from the generator as the stock pipeline reads it."""
         return torch.randn(shape, generator=generator)
 
+    def part_shape(self, name: str, request: pb.Request) -> tuple[int, ...]:
+        """Of one sample's part, for a family with `state_parts`. It has at least two dimensions."""
+        raise NotImplementedError
+
     def noise_scale(self, height: int, width: int) -> float:
         """The deviation of the noise that the flow starts from. A window's noise is scaled with it."""
         return 1.0
@@ -225,10 +196,31 @@ class FlowModel(ABC):
         slope = (config.get("max_shift", 1.15) - config.get("base_shift", 0.5)) / (most - fewest)
         return tokens * slope + (config.get("base_shift", 0.5) - slope * fewest)
 
+    def most_branches(self, request: pb.Request, prompts: Mapping[str, Tensor]) -> int:
+        """Of any of the request's steps, by which the scheduler counts a step's cost."""
+        return len(parameters.branches(prompts))
+
     @classmethod
-    def velocity(cls, transformer: Any, inputs: Inputs) -> Tensor:
+    def branches(cls, step: SampleStep) -> list[Inputs]:
+        """The calls that a sample's step needs. By default, one for its prompt and one for any negative prompt."""
+        return [step.inputs(index, prompt) for index, prompt in enumerate(parameters.branches(step.prompts))]
+
+    @classmethod
+    def combine(cls, step: SampleStep, velocities: Sequence[Tensor]) -> Tensor:
+        """The sample's velocity from those of its branches, in fp32."""
+        return velocities[0] if len(velocities) == 1 else cls.guide(velocities[0], velocities[1], step.scales)
+
+    @classmethod
+    def calls_by_arguments(cls) -> bool:
+        """False if a subclass has put a `velocity` of its own in the place of the family's `arguments`."""
+        owner = next(kind for kind in cls.__mro__ if vars(kind).keys() & {"arguments", "velocity"})
+        return owner is not FlowModel and "arguments" in vars(owner)
+
+    @classmethod
+    def velocity(cls, transformer: Any, inputs: Inputs) -> Any:
         """d(latents)/dσ, in the latents' shape. σ is 1 at noise, and 0 at the image.
 
+        With `state_parts`, it is a dict of each part's, in which "" is the latents'.
         Override either this or `arguments`. With `arguments`, samples of any shapes can share a call.
         """
         return cls.read_output(transformer(**cls.arguments(inputs), return_dict=False)[0], inputs)
@@ -239,13 +231,13 @@ class FlowModel(ABC):
         raise NotImplementedError(f"{cls.__name__} must define velocity or arguments")
 
     @classmethod
-    def read_output(cls, output: Any, inputs: Inputs) -> Tensor:
+    def read_output(cls, output: Any, inputs: Inputs) -> Any:
         """The velocity in that call's output."""
         return output
 
     @classmethod
     def guide(cls, positive: Tensor, negative: Tensor, scales: Scales) -> Tensor:
-        """One sample's velocity from those of its two branches, in fp32."""
+        """Classifier-free guidance, for the default `combine`."""
         return sde.guide(positive, negative, scales.guidance_scale, normalize=False)
 
     def decode(self, latents: Tensor, height: int, width: int) -> Tensor:

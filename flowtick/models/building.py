@@ -1,8 +1,7 @@
-"""Where a denoiser's model is built, in one order: it is loaded, sharded or offloaded, and given our layers."""
+"""Where a denoiser's model is built, in one order: it is loaded, patched, sharded or offloaded, and bound."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 from torch import nn
 
@@ -10,44 +9,64 @@ from flowtick.checkpoint import unmapping
 from flowtick.device.mesh import Mesh
 from flowtick.device.placement import Placement
 from flowtick.errors import invalid
-from flowtick.models import calls, registry
+from flowtick.models import patching
 from flowtick.models.base import FlowModel
-from flowtick.nn import binding, offloading, sharding
-from flowtick.nn.backend import Backend
+from flowtick.models.transformer import Transformer
+from flowtick.nn import digests, numerics, offloading, sharding
+from flowtick.nn.binding import BoundModel
 from flowtick.nn.kernels import probe
-from flowtick.nn.ulysses import Ulysses
+from flowtick.nn.ops import Ops
+from flowtick.nn.store import Loaded, WeightStore
+from flowtick.nn.structure import Structure
+from flowtick.nn.ulysses import ONE_RANK, Ulysses
 from flowtick.options import DenoiserOptions
+from flowtick.service.logs import log
+
+Spread = Callable[[nn.Module, Placement], None]
 
 
-def build(
-    family: FlowModel, placement: Placement, options: DenoiserOptions, mesh: Mesh | None = None
-) -> tuple[Backend, dict[str, calls.Transformer]]:
-    decodes = mesh is None or mesh.rank == 0
-    names = [*family.transformers, *(["vae"] if decodes else [])]
-    if placement.offload:
-        load_spread(family, names, placement, offloading.offload)
-    elif mesh and options.shard_weights:
-        load_spread(family, names, placement, partial(sharding.shard, mesh=mesh))
-    elif options.offload_modulation and placement.cuda:
-        load_spread(family, names, placement, partial(offloading.offload_layers, endings=_modulation_layers(family)))
-    else:
-        family.load(names, placement)
-    first = family.parts["transformer"]
-    flags: dict[str, Any] = {"exact": options.exact, "eager": options.eager, "attention": options.attention}
-    if mesh and options.sequence_parallel > 1:
-        flags["ranks"] = Ulysses(mesh.sequence)
-    backend = Backend.of(first, registry.architecture_of(first), placement.device, placement.dtype, **flags)
-    packs = calls.can_pack(type(family), backend)
-    _check_layout(first, backend, packs, options)
-    if decodes:
-        family.prepare_vae(backend.kernels)
-    transformers = {}
+def load(family: FlowModel, placement: Placement, options: DenoiserOptions, mesh: Mesh | None = None) -> WeightStore:
+    """Put the transformers in the family's `parts`, and on the rank that decodes, any VAE."""
+    patch = patching.load(options.patch) if options.patch else None
+    spread = _spread(family, placement, options, mesh)
+    others = ["vae"] if family.vae_config and (mesh is None or mesh.rank == 0) else []
+    if spread is None:
+        family.load([*family.transformers, *others], placement)
+    loaded = {}
     for name in family.transformers:
+        if spread:
+            family.load([name], placement.staging())
         model = family.parts[name]
-        if not packs:
-            binding.bind(model, backend.architecture, backend.ops())
-        transformers[name] = calls.Transformer(type(family), model, model, placement.dtype, backend, packs)
-    return backend, transformers
+        loaded[name] = Loaded(model)
+        if patch:
+            loaded[name].patched = patching.apply(patch, model, placement.dtype)
+        if options.shard_weights:
+            loaded[name].digests = digests.of_model(placement.dtype, model)
+        if spread:
+            spread(model, placement)
+            unmapping.copy_weights(model)
+    if spread:
+        family.load(others, placement)
+    return WeightStore(
+        loaded, [family.parts[name] for name in others], family.checkpoint, placement, family.fixed_tensors
+    )
+
+
+def bind(
+    family: FlowModel, name: str, placement: Placement, options: DenoiserOptions, mesh: Mesh | None = None
+) -> Transformer:
+    model = family.parts[name]
+    structure = Structure.of(model, family.architecture)
+    if family.architecture:
+        for module, change in structure.changes.items():
+            log("warning", "the model runs its own, slower forward pass", module=f"{name}.{module}", change=change)
+    flags = options.exact, options.eager, options.attention
+    kernels = numerics.kernels_for(model, family.architecture, placement.device, placement.dtype, *flags)
+    ranks = Ulysses(mesh.sequence) if mesh and options.sequence_parallel > 1 else ONE_RANK
+    bound = BoundModel(model, structure, Ops(kernels, placement.device, placement.dtype, ranks))
+    transformer = Transformer(type(family), model, bound, options.exact)
+    _check_layout(transformer, bound, options)
+    return transformer
 
 
 def check_heads(family: FlowModel, options: DenoiserOptions) -> None:
@@ -63,15 +82,24 @@ def check_heads(family: FlowModel, options: DenoiserOptions) -> None:
         raise invalid("sequence_parallel", f"{ranks} does not divide the model's {heads} heads; use one of {fitting}")
 
 
-def load_spread(
-    family: FlowModel, names: Iterable[str], placement: Placement, spread: Callable[[nn.Module, Placement], None]
-) -> None:
-    """Read each model on the host, and have `spread` put some of it on the device. A VAE goes there whole."""
+def load_offloaded(family: FlowModel, names: Iterable[str], placement: Placement) -> None:
+    """For the encoder: read each model on the host, and keep its blocks there. A VAE goes to the device whole."""
     for name in names:
         family.load([name], placement if name == "vae" else placement.staging())
         if name != "vae" and isinstance(family.parts[name], nn.Module):
-            spread(family.parts[name], placement)
+            offloading.offload(family.parts[name], placement)
             unmapping.copy_weights(family.parts[name])
+
+
+def _spread(family: FlowModel, placement: Placement, options: DenoiserOptions, mesh: Mesh | None) -> Spread | None:
+    """What takes a transformer on the host, and puts some of it on the device. None puts it there whole."""
+    if placement.offload:
+        return offloading.offload
+    if mesh and options.shard_weights:
+        return partial(sharding.shard, mesh=mesh)
+    if options.offload_modulation and placement.cuda:
+        return partial(offloading.offload_layers, endings=_modulation_layers(family))
+    return None
 
 
 def _modulation_layers(family: FlowModel) -> tuple[str, ...]:
@@ -80,19 +108,20 @@ def _modulation_layers(family: FlowModel) -> tuple[str, ...]:
     return family.architecture.modulation_layers
 
 
-def _check_layout(model: Any, backend: Backend, packs: bool, options: DenoiserOptions) -> None:
+def _check_layout(transformer: Transformer, bound: BoundModel, options: DenoiserOptions) -> None:
     """Refuse several devices where they would not give one device's bits, or would not make the same calls."""
-    if options.cfg_parallel and options.shard_weights and not (packs or options.exact):
+    if options.cfg_parallel and options.shard_weights and not (transformer.packs or options.exact):
         raise invalid("shard_weights", "with --cfg-parallel, this model needs a call for each sample; drop --no-exact")
     if options.sequence_parallel == 1:
         return
-    if not (packs and backend.architecture):
-        raise invalid("sequence_parallel", "this model runs diffusers' own forward pass; use --cfg-parallel")
+    if not (transformer.packs and bound.architecture):
+        raise invalid("sequence_parallel", "this model runs its own forward pass; use --cfg-parallel")
     if not options.exact:
         return
-    heads, head_dim = backend.architecture.heads(model.config)
-    kernels = backend.kernels
+    heads, head_dim = bound.architecture.heads(bound.model.config)
+    ops = bound.ops
+    kernels = ops.kernels
     sizes = heads, head_dim, heads // options.sequence_parallel
-    if not (kernels.batch_invariant and probe.heads_are_independent(kernels, backend.device, backend.dtype, *sizes)):
+    if not (kernels.batch_invariant and probe.heads_are_independent(kernels, ops.device, ops.dtype, *sizes)):
         problem = f"the {kernels.name} kernels, with {kernels.attention_name} attention, would give other bits under it"
         raise invalid("sequence_parallel", f"{problem}; drop --eager, choose another --attention, or use --no-exact")

@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import os
+import pkgutil
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from flowtick.checkpoint import ENTRY_POINTS, Checkpoint, parts
 from flowtick.errors import invalid, quote
 from flowtick.models.base import FlowModel
-from flowtick.nn.passes import Architecture
+from flowtick.nn.architecture import Architecture
 from flowtick.pipeline import DenoiserHalf
 
 # By the `_class_name` of a checkpoint's model_index.json, or else the `model_type` of its config.json.
@@ -70,13 +71,10 @@ def for_result(pipeline: str) -> type[FlowModel] | None:
 
 
 def architecture_of(model: Any) -> type[Architecture] | None:
-    """Our forward pass for a diffusers model, unless a subclass has replaced that model's own."""
-    owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
-    for family in _families():
-        architecture = family.architecture
-        if architecture and architecture.model_class == owner.__name__ and architecture.supports(model.config):
-            return architecture
-    return None
+    """Our forward pass for a model's class, where no result names its family. Binding checks that it fits the model."""
+    names = {kind.__name__ for kind in type(model).__mro__}
+    architectures = [_imported(name).architecture for name in FAMILIES.values()]
+    return next((one for one in architectures if one and one.model_class in names), None)
 
 
 def _families() -> list[type[FlowModel]]:
@@ -104,14 +102,18 @@ def _kind(checkpoint: Checkpoint) -> str:
     return str(kind)
 
 
-def _users_own(name: str, installed: importlib.metadata.EntryPoints) -> type[FlowModel] | type[DenoiserHalf[Any]]:
+def users_code(flag: str, name: str, remedy: str) -> Any:
+    """What `module:attribute` names, in an installed package or in the current folder."""
     sys.path.append(os.getcwd())  # last, so that a user's folders hide none of our packages
     try:
-        entry = installed[name] if name in installed.names else importlib.metadata.EntryPoint(name, name, ENTRY_POINTS)
-        own = entry.load()
+        return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        remedy = f"give module:Class, or the name of an entry point in {ENTRY_POINTS}"
-        raise invalid("pipeline", f"{quote(name)} cannot be loaded ({error}); {remedy}") from None
+        raise invalid(flag, f"{quote(name)} cannot be loaded ({error}); {remedy}") from None
+
+
+def _users_own(name: str, installed: importlib.metadata.EntryPoints) -> type[FlowModel] | type[DenoiserHalf[Any]]:
+    remedy = f"give module:Class, or the name of an entry point in {ENTRY_POINTS}"
+    own = users_code("pipeline", installed[name].value if name in installed.names else name, remedy)
     if not (isinstance(own, type) and issubclass(own, DenoiserHalf | FlowModel)):
         bases = "flowtick.models.FlowModel or of flowtick.pipeline.DenoiserHalf"
         raise invalid("pipeline", f"{quote(name)} must be a subclass of {bases}")

@@ -1,47 +1,73 @@
-"""Where a layer's LoRAs come from: a denoiser's loaded adapters, or the peft layers of a trainer's model.
+"""A denoiser's loaded adapters, and which rows of a pass each is for.
 
 They are applied beside the weights and never merged, because in bf16 that would round a young policy away.
 """
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from flowtick import v1 as pb
 from flowtick.device.placement import Placement
-from flowtick.errors import invalid
-from flowtick.nn.updates import Changes, LowRank, Update
+from flowtick.nn import digests
+from flowtick.nn.updates import Changes, Update
 
 # Adapters may take one part in this many of a GPU's free memory.
 _GPU_SHARE = 8
 
 
+class Edit(NamedTuple):
+    """A change to a whole tensor, such as a norm's weight."""
+
+    tensor: Tensor
+    # Whether `tensor` is the new value, and not a difference.
+    replaces: bool
+
+
 class AdapterTensors(NamedTuple):
     updates: dict[nn.Module, list[Update]]
     # By a module, and the name of its parameter.
-    differences: dict[tuple[nn.Module, str], Tensor]
+    edits: dict[tuple[nn.Module, str], Edit]
 
 
 class Adapter:
     """A loaded adapter, in the served dtype. It waits on the host until a request needs it."""
 
-    def __init__(self, changes: Mapping[nn.Module, Changes], residents: "Residents") -> None:
-        """`changes` has each model that the adapter changes."""
+    def __init__(self, changes: Mapping[str, Changes], models: Mapping[str, nn.Module], residents: "Residents") -> None:
+        """`changes` has an entry for each of the models that the adapter changes."""
+        self._models = models
         self._residents = residents
         dtype = residents.placement.dtype
         self._on_host = AdapterTensors({}, {})
-        for model, own in changes.items():
+        for transformer, own in changes.items():
+            model = models[transformer]
             for name, updates in own.updates.items():
                 converted = [type(one)(_packed(one[0], dtype), _packed(one[1], dtype), one.scaling) for one in updates]
                 self._on_host.updates[model.get_submodule(name)] = converted
-            for name, difference in own.differences.items():
+            for name, tensor in (own.differences | own.replacements).items():
                 module, _, parameter = name.rpartition(".")
-                self._on_host.differences[model.get_submodule(module), parameter] = _packed(difference, dtype)
+                edit = Edit(_packed(tensor, dtype), replaces=name in own.replacements)
+                self._on_host.edits[model.get_submodule(module), parameter] = edit
         self._on_device: AdapterTensors | None = None
         factors = [factor for own in self._on_host.updates.values() for update in own for factor in update[:2]]
-        self.bytes = sum(tensor.nbytes for tensor in (*factors, *self._on_host.differences.values()))
+        edited = [edit.tensor for edit in self._on_host.edits.values()]
+        self.bytes = sum(tensor.nbytes for tensor in factors + edited)
+
+    def digests(self) -> pb.Digests:
+        dtype = self._residents.placement.dtype
+        names = {module: name for name, module in nn.ModuleDict(self._models).named_modules()}
+        found = pb.Digests()
+        for layer, updates in self._on_host.updates.items():
+            found.tensors[names[layer]] = digests.of(dtype, *(factor for one in updates for factor in one[:2]))
+            found.scalings[names[layer]] = updates[0].scaling
+        for (module, name), edit in self._on_host.edits.items():
+            found.tensors[f"{names[module]}.{name}"] = (
+                digests.of(dtype, edit.tensor) if edit.replaces else "a difference"
+            )
+        return found
 
     def tensors(self) -> AdapterTensors:
         """On the device."""
@@ -51,8 +77,8 @@ class Adapter:
             updates = {}
             for layer, own in self._on_host.updates.items():
                 updates[layer] = [type(one)(upload(one[0]), upload(one[1]), one.scaling) for one in own]
-            differences = {key: upload(tensor) for key, tensor in self._on_host.differences.items()}
-            self._on_device = AdapterTensors(updates, differences)
+            edits = {key: Edit(upload(edit.tensor), edit.replaces) for key, edit in self._on_host.edits.items()}
+            self._on_device = AdapterTensors(updates, edits)
         return self._on_device
 
     @property
@@ -106,49 +132,36 @@ def lora_of(adapters: Sequence[Adapter], scales: Sequence[float]) -> Lora:
     return tuple(Scaled(adapter, scale) for adapter, scale in zip(adapters, scales, strict=True) if scale)
 
 
-class Applied:
-    """What a forward pass adds to each layer."""
-
-    def __init__(self, lora: Lora = ()) -> None:
-        self._terms = [(term.adapter.tensors(), term.scale) for term in lora]
-
-    def updates(self, layer: nn.Module) -> list[tuple[Update, nn.Module | None]]:
-        """Each update of a linear layer, with any dropout for its input."""
-        if is_peft_layer(layer):
-            return _peft_updates(layer)
-        found: list[tuple[Update, nn.Module | None]] = []
-        for tensors, scale in self._terms:
-            for update in tensors.updates.get(layer, ()):
-                found.append((update._replace(scaling=update.scaling * scale), None))
-        return found
-
-    def differences(self, module: nn.Module, name: str) -> Iterator[Tensor]:
-        for tensors, scale in self._terms:
-            if (module, name) in tensors.differences:
-                yield tensors.differences[module, name] * scale
+# A `Lora` on the device, for one pass: each adapter's tensors, and its scale.
+Applied = tuple[tuple[AdapterTensors, float], ...]
 
 
-def is_peft_layer(module: nn.Module) -> bool:
-    return "base_layer" in module._modules
+def applied(lora: Lora) -> Applied:
+    return tuple((term.adapter.tensors(), term.scale) for term in lora)
 
 
-def _peft_updates(layer: Any) -> list[tuple[Update, nn.Module | None]]:
-    if layer.disable_adapters and layer.merged:
-        layer.unmerge()  # as peft's own forward does
-    if layer.disable_adapters or layer.merged:
-        return []
-    if "lora_A" not in layer._modules:
-        raise invalid("model", f"has a {type(layer).__module__} layer, and only LoRAs are exact; pass exact=False")
-    found: list[tuple[Update, nn.Module | None]] = []
-    for name in layer.active_adapters:
-        if name not in layer.lora_A:
-            continue
-        if name in layer.lora_variant or layer.lora_B[name].bias is not None:
-            raise invalid("model", "has DoRA or another variant of LoRA, which is not served; train a plain LoRA")
-        update = LowRank(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
-        dropout = layer.lora_dropout[name]
-        found.append((update, dropout if dropout.training and isinstance(dropout, nn.Dropout) else None))
-    return found
+class LoraSpan(NamedTuple):
+    """Neighbouring rows of a matrix that have the same adapters."""
+
+    lora: Applied
+    rows: slice
+
+
+# Of all of a matrix's rows, in order.
+LoraSpans = Sequence[LoraSpan]
+
+
+def lora_spans(loras: Iterable[Applied], lengths: Iterable[int]) -> LoraSpans:
+    """For a matrix that has so many rows of each sample."""
+    spans: list[LoraSpan] = []
+    stop = 0
+    for lora, length in zip(loras, lengths, strict=True):
+        start = stop
+        stop += length
+        if spans and spans[-1].lora is lora:
+            start = spans.pop().rows.start
+        spans.append(LoraSpan(lora, slice(start, stop)))
+    return spans
 
 
 def _packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:

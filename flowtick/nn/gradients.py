@@ -23,10 +23,11 @@ def call(kernels: Kernels, name: str, *tensors: Tensor | None, **options: Any) -
 
 
 def linear(kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, loras: Sequence[LowRank] = ()) -> Tensor:
-    factors = [factor for lora in loras for factor in (lora.down, lora.up)]
-    if not needed(x, weight, bias, *factors):
-        return _linear(kernels, x, weight, bias, loras)[0]
-    return _Linear.apply(kernels, [lora.scaling for lora in loras], x, weight, bias, *factors)
+    if torch.is_grad_enabled():
+        factors = [factor for lora in loras for factor in (lora.down, lora.up)]
+        if needed(x, weight, bias, *factors):
+            return _Linear.apply(kernels, [lora.scaling for lora in loras], x, weight, bias, *factors)
+    return _linear(kernels, x, weight, bias, loras)[0]
 
 
 def tie(value: Tensor, others: Iterable[Tensor]) -> Tensor:
@@ -47,10 +48,11 @@ def _linear(
     """
     y = None
     hidden = []
-    for lora in loras:
-        hidden.append(kernels.matmul(x, lora.down))
-        y = kernels.matmul(hidden[-1], lora.up, bias if y is None else None, lora.scaling, y)
-    return kernels.matmul(x, weight, bias if y is None else None, into=y), hidden
+    for down, up, scaling in loras:
+        hidden.append(kernels.matmul(x, down))
+        y = kernels.matmul(hidden[-1], up, bias, scaling, y)
+        bias = None
+    return kernels.matmul(x, weight, bias, 1.0, y), hidden
 
 
 class _Kernel(torch.autograd.Function):

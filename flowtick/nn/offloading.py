@@ -9,7 +9,6 @@ from torch import nn
 
 from flowtick.device.host_copy import HostCopy, keep_on_host
 from flowtick.device.placement import Placement
-from flowtick.nn import takeover
 
 # The one that is running, and the next.
 _BLOCKS_ON_DEVICE = 2
@@ -37,8 +36,6 @@ def offload(model: nn.Module, placement: Placement) -> None:
     placement.require_room(parameters_on_device(model))
     placement.host().require_room(_parameters(model))
     for blocks in block_lists(model):
-        for block in blocks:
-            takeover.install(block)  # so that the hook goes round it
         keep_on_host(list(blocks), pin=placement.cuda)
         # They are pinned already, and diffusers' own pinning would round each tensor up to a power of two.
         streaming = {"use_stream": placement.cuda, "low_cpu_mem_usage": True, "num_blocks_per_group": 1}

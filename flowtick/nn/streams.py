@@ -11,37 +11,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowtick.nn import embeddings
+from flowtick.nn.adapters import Applied, lora_spans
 from flowtick.nn.kernels import Spans
+from flowtick.nn.layers import Norm
 from flowtick.nn.ops import Ops
 from flowtick.nn.ulysses import Ulysses
 
 
 class Stream:
     def __init__(
-        self, ops: Ops, lengths: Sequence[int], rope: Tensor | None = None, rows: np.ndarray | None = None
+        self,
+        ops: Ops,
+        adapters: Sequence[Applied],
+        lengths: Sequence[int],
+        rope: Tensor | None = None,
+        rows: np.ndarray | None = None,
     ) -> None:
-        """`rows` is each token's row of the modulation tables: by default, its sample's."""
+        """`adapters` and `lengths` are each sample's. `rows` is each token's row of the modulation tables."""
         self._ranks = ops.ranks
+        self.adapters = adapters
         self.lengths = list(lengths)
-        if rows is None:
+        self.loras = ops.ranks.own_spans(lora_spans(adapters, lengths))
+        if rows is None:  # its sample's
             rows = np.repeat(np.arange(len(lengths)), lengths)
         self.rows = self.own(ops.upload(rows))
         # [tokens, head_dim / 2, (cos, sin)]
         self.rope = None if rope is None else self.own(rope)
-
-    @classmethod
-    def at(
-        cls,
-        ops: Ops,
-        positions: Sequence[np.ndarray],
-        axes: Sequence[int],
-        theta: float,
-        rows: np.ndarray | None = None,
-    ) -> "Stream":
-        """A stream whose tokens have these positions for RoPE: [tokens, axes] for each sample."""
-        rope = embeddings.rope(ops.upload(np.concatenate(positions)), axes, theta)
-        return cls(ops, [len(own) for own in positions], rope, rows)
 
     def pack(self, samples: Sequence[Tensor]) -> Tensor:
         """One matrix from each sample's."""
@@ -62,7 +57,7 @@ class Heads(NamedTuple):
     """A stream's queries, keys or values, and what is still to be done to them."""
 
     x: Tensor  # [tokens, heads · head_dim]
-    norm: Any = None
+    norm: Norm | None = None
     rope: Tensor | None = None
 
 
@@ -81,19 +76,20 @@ class Joint:
             starts = (lengths.cumsum() - lengths.ravel()).reshape(lengths.shape)
             places = ranges(starts.T.ravel(), lengths.T.ravel())
             self._slots = ops.upload(places).split(lengths.sum(0).tolist())
+        self._tokens = sum(self.spans.lengths)
 
     def join(self, *parts: Heads) -> Tensor:
         """[tokens, heads, head_dim], from a part for each stream."""
-        ops = self._ops
-        shaped = [part._replace(x=part.x.unflatten(1, (self._heads, -1))) for part in parts]
-        if isinstance(ops.ranks, Ulysses):
+        ranks = self._ops.ranks
+        if isinstance(ranks, Ulysses):
             tokens = [sum(stream.lengths) for stream in self.streams]
-            return self.interleave(*map(ops.ranks.to_heads, map(self._finished, shaped), tokens))
+            return self.interleave(*map(ranks.to_heads, map(self._rotated, parts, self.streams), tokens))
         if len(parts) == 1:
-            return self._finished(shaped[0])
-        joint = shaped[0].x.new_empty(sum(self.spans.lengths), *shaped[0].x.shape[1:])
-        for part, slots in zip(shaped, self._slots, strict=True):
-            ops.rotate(*part, out=joint, slots=slots)
+            return self._rotated(parts[0], self.streams[0])
+        first = parts[0].x
+        joint = first.new_empty(self._tokens, self._heads, first.shape[1] // self._heads)
+        for part, stream, slots in zip(parts, self.streams, self._slots, strict=True):
+            self._rotated(part, stream, joint, slots)
         return joint
 
     def split(self, attended: Tensor) -> list[Tensor]:
@@ -108,12 +104,20 @@ class Joint:
         return _Interleave.apply(self._slots, *parts) if self._slots else parts[0]
 
     def separate(self, joint: Tensor) -> Sequence[Tensor]:
-        return _Separate.apply(self._slots, joint) if self._slots else [joint]
+        if not self._slots:
+            return [joint]
+        if joint.requires_grad:
+            return _Separate.apply(self._slots, joint)
+        return [joint.index_select(0, own) for own in self._slots]
 
-    def _finished(self, part: Heads) -> Tensor:
-        if part.norm is None and part.rope is None:
-            return part.x.contiguous()
-        return self._ops.rotate(*part)
+    def _rotated(self, part: Heads, stream: Stream, out: Tensor | None = None, slots: Tensor | None = None) -> Tensor:
+        x, norm, rope = part
+        x = x.view(-1, self._heads, x.size(1) // self._heads)
+        if norm is not None:
+            return norm.rotate(x, stream.loras, rope, out, slots)
+        if rope is None and out is None:
+            return x.contiguous()
+        return self._ops.rotate(x, None, 0.0, rope, out, slots)
 
 
 class _Interleave(torch.autograd.Function):

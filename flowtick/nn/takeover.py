@@ -1,21 +1,33 @@
 """Running our code inside a module's own call, so that the hooks of FSDP, checkpointing and offloading surround it.
 
-The module keeps its class, its parameters and their names. So it saves, copies and shards as before.
+The model is changed only while it runs, forward or backward. At any other time it saves, copies and compiles as before.
 """
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-_ATTRIBUTE = "_flowtick_takeover"
-# The attributes under which torch's wrappers hold the module that they wrap.
-_WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module")
+from flowtick.nn import modules
+
+T = TypeVar("T")
+_ABSENT = object()
+
+
+class Entry(NamedTuple):
+    """A value that a dict, such as a module's attributes, has for a while."""
+
+    holder: dict[str, Any]
+    key: str
+    value: Any
 
 
 class Task:
-    """As a call's first argument, it runs in place of the module's forward, on the module and the other arguments.
+    """As a call's first argument, it runs in place of the module's forward, on the other arguments.
 
     It is no container that torch knows, so neither FSDP nor DDP casts or moves what it holds.
     """
@@ -24,49 +36,78 @@ class Task:
         self.function = function
 
 
-class Takeover:
-    """A module's `forward`. Any call without a Task goes to `replacement`, or else to the forward that was there."""
+class Forward:
+    """A module's `forward` during a takeover. It runs a Task, and passes any other call to `otherwise`."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.replacement: Callable[..., Any] | None = None
-        self._earlier = vars(module).get("forward")
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The forward that was there, which `inspect.signature` reads too."""
-        return self._earlier or type(self.module).forward.__get__(self.module)
+    def __init__(self, module: nn.Module, otherwise: Callable[..., Any] | None) -> None:
+        self.__wrapped__ = modules.own_forward(module)
+        self._otherwise = otherwise or self.__wrapped__
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if arguments and isinstance(arguments[0], Task):
-            return _uncompiled(arguments[0].function, self.module, *arguments[1:])
-        if self.replacement:
-            return _uncompiled(self.replacement, self.module, *arguments, **keywords)
-        return self.__wrapped__(*arguments, **keywords)
+            return arguments[0].function(*arguments[1:])
+        return self._otherwise(*arguments, **keywords)
 
 
-def install(module: nn.Module) -> Takeover:
-    """Twice is once."""
-    module = unwrap(module)
-    if _ATTRIBUTE not in vars(module):
-        takeover = Takeover(module)
-        vars(module).update({"forward": takeover, _ATTRIBUTE: takeover})
-    return vars(module)[_ATTRIBUTE]
+def forward_of(module: nn.Module, otherwise: Callable[..., Any] | None = None) -> Entry:
+    return Entry(*modules.forward_slot(module), Forward(module, otherwise))
 
 
-def call(module: nn.Module, task: Task, *arguments: Any) -> Any:
-    """`module(task, *arguments)` with all its hooks, but without what `module.compile()` made of it."""
-    return module._call_impl(task, *arguments)
+@contextlib.contextmanager
+def replaced(entries: Iterable[Entry]) -> Iterator[None]:
+    earlier = []
+    try:
+        for holder, key, value in entries:
+            earlier.append((holder, key, holder.get(key, _ABSENT)))
+            holder[key] = value
+        yield
+    finally:
+        for holder, key, value in reversed(earlier):
+            if value is _ABSENT:
+                del holder[key]
+            else:
+                holder[key] = value
 
 
-def unwrap(module: nn.Module) -> nn.Module:
-    for name in _WRAPPED:
-        if name in module._modules:
-            return unwrap(module.get_submodule(name))
-    return module
+class Takeover:
+    def __init__(self, entries: list[Entry]) -> None:
+        self._entries = entries
+        self._users = 0
+        self._undo = contextlib.ExitStack()
 
+    @property
+    def active(self) -> bool:
+        return self._users > 0
 
-@torch.compiler.disable
-def _uncompiled(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Inductor would fuse and tune these kernels anew in each process, and the bits would differ."""
-    return function(*arguments, **keywords)
+    def run(self, function: Callable[[], T]) -> T:
+        """Call it under the entries. They return for its result's backward pass, in which checkpointed blocks rerun."""
+        self._enter()
+        try:
+            result = function()
+        finally:
+            self._leave()
+        for tensor in tree_leaves(result) if torch.is_grad_enabled() else ():
+            if isinstance(tensor, Tensor) and tensor.grad_fn:
+                tensor.register_hook(self._enter_for_backward)
+        return result
+
+    def _enter(self) -> None:
+        if not self._users:
+            # Inductor would fuse and tune kernels anew in each process, and the bits would differ.
+            self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+            self._undo.enter_context(replaced(self._entries))
+        self._users += 1
+
+    def _leave(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._undo.close()
+
+    def _enter_for_backward(self, _: Tensor) -> None:
+        def finish() -> None:
+            leave()
+
+        self._enter()
+        # Autograd calls `finish` at the end of the pass. If the pass raises, autograd only drops it.
+        leave = weakref.finalize(finish, self._leave)
+        torch.autograd.Variable._execution_engine.queue_callback(finish)

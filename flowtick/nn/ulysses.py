@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from flowtick.nn.adapters import LoraSpan, LoraSpans
+
 
 class Ranks:
     """One rank, which has everything."""
@@ -16,6 +18,10 @@ class Ranks:
     def own(self, x: Tensor) -> Tensor:
         """This rank's share of the tokens."""
         return x
+
+    def own_spans(self, spans: LoraSpans) -> LoraSpans:
+        """The adapters of that share."""
+        return spans
 
     def whole(self, x: Tensor, tokens: int) -> Tensor:
         """The opposite of `own`, for so many tokens in all."""
@@ -34,6 +40,17 @@ class Ulysses(Ranks):
 
     def own(self, x: Tensor) -> Tensor:
         return self._in_shares(x)[self._group.rank()].clone()
+
+    def own_spans(self, spans: LoraSpans) -> LoraSpans:
+        share = -(-spans[-1].rows.stop // self.size)
+        first = share * self._group.rank()
+        own = []
+        for span in spans:
+            start = max(span.rows.start - first, 0)
+            stop = share if span is spans[-1] else min(span.rows.stop - first, share)
+            if start < stop:
+                own.append(LoraSpan(span.lora, slice(start, stop)))
+        return own
 
     def whole(self, x: Tensor, tokens: int) -> Tensor:
         shares = x.new_empty(self.size, *x.shape)

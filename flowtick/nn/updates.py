@@ -27,7 +27,9 @@ Update = LowRank | Kronecker
 
 @dataclass
 class Changes:
-    # By the name of a linear layer.
+    # By the name of a linear layer or a convolution.
     updates: dict[str, list[Update]] = field(default_factory=dict)
     # By the name of any parameter: a tensor of its shape, which is added to it.
     differences: dict[str, Tensor] = field(default_factory=dict)
+    # By the name of any parameter: its trained value, which takes its place.
+    replacements: dict[str, Tensor] = field(default_factory=dict)

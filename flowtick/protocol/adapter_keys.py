@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from flowtick import v1 as pb
 from flowtick.errors import invalid, quote
 
 FIRST = "transformer"
@@ -34,6 +35,8 @@ _ENDINGS = {
     "diff": r"diff|w_norm",
     "diff_b": r"diff_b|b_norm|bias\.diff",
     "diff_m": "diff_m",
+    # After a parameter's whole name: its new value.
+    "trained": "trained",
 }
 _ENDING = re.compile(r"\.(?:" + "|".join(f"(?P<{role}>{ending})" for role, ending in _ENDINGS.items()) + r")\Z")
 
@@ -85,6 +88,11 @@ def owner(name: str) -> str | None:
             if reading.startswith(prefix):
                 return transformer
     return None
+
+
+def has_two(capabilities: pb.Capabilities) -> bool:
+    """Whether the served model has a second transformer."""
+    return any(name.startswith(f"{SECOND}.") for name in capabilities.numerics.structure)
 
 
 def check_transformer(transformer: object, keys: Iterable[str]) -> None:

@@ -215,6 +215,11 @@ def keywords(request: pb.Request) -> dict[str, Any]:
     return values
 
 
+def settings(request: pb.Request) -> dict[str, Any]:
+    """As a result's `parameters` has them: without the prompts, tensors and images."""
+    return keywords(without(request, *PROMPTS, *BULKY))
+
+
 def adapter_names(request: pb.Request) -> list[str]:
     return [request.adapter] if request.adapter else list(request.adapters)
 

@@ -5,6 +5,7 @@ from the rollouts themselves.
 """
 
 from flowtick.training.batch import Batch, Setting
+from flowtick.training.checking import check
 from flowtick.training.collating import collate, collate_clean
 from flowtick.training.policy import Step, Velocity, drift, kl, log_prob, step, velocity
 from flowtick.training.preparing import prepare
@@ -15,6 +16,7 @@ __all__ = [
     "Setting",
     "Step",
     "Velocity",
+    "check",
     "collate",
     "collate_clean",
     "drift",

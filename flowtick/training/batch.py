@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,15 @@ from torch.nn.utils.rnn import pad_sequence
 
 from flowtick import sde
 from flowtick.errors import invalid, quote
-from flowtick.models import FlowModel, experts
-from flowtick.protocol import parameters
+from flowtick.models import FlowModel, SampleStep, Scales
+from flowtick.protocol.parameters import branches
+
+
+class UsedAdapter(NamedTuple):
+    name: str
+    # What `load_adapter` returned for it; 0 if the rollout does not say.
+    version: int
+    scale: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,30 +36,22 @@ class Setting:
     guidance_scale: float | None
     # The prompts' other tensors, such as `pooled_prompt_embeds`, without a batch's dimension.
     others: Mapping[str, Tensor]
-    # None for a model with one transformer.
-    boundary_ratio: float | None
-    guidance_scale_2: float | None
     # How the denoiser computed. None for a rollout that does not say.
     numerics: Mapping[str, Any] | None
+    # The rollout's `parameters`. The three scales above take the place of theirs.
+    parameters: Mapping[str, Any]
+    adapters: tuple[UsedAdapter, ...]
+    # The layout of its states.
+    parts: sde.Parts
 
-    @property
-    def given_frames(self) -> int:
-        """How many of a clip's first frames of latents are given. They count in no log-prob."""
-        return parameters.given_frames(self.others)
-
-    def scales(self, timestep: float) -> "Setting":
-        """With the guidance of the transformer that takes this timestep."""
-        second = experts.is_second(timestep, self.boundary_ratio)
-        return dataclasses.replace(self, guidance_scale=self.guidance_scale_2) if second else self
-
-    def branches(self) -> list[dict[str, Tensor]]:
-        """The named tensors of the prompt, and then of the negative prompt if the row is guided. Each is [1, ...]."""
+    def tensors(self) -> dict[str, Tensor]:
+        """Its prompts' named tensors. The negative prompt's are there only if the row is guided."""
         named = {"prompt_embeds": self.prompt_embeds}
         if self.negative_prompt_embeds is None:
-            named |= parameters.branches(self.others)[0]
+            named |= branches(self.others)[0]
         else:
             named |= {"negative_prompt_embeds": self.negative_prompt_embeds, **self.others}
-        return parameters.branches({name: tensor[None] for name, tensor in named.items()})
+        return named
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,6 +63,7 @@ class Batch:
 
     latents: Tensor  # [N, ...], before the step
     next_latents: Tensor  # [N, ...]
+    sigmas: Tensor  # [N]
     timesteps: Tensor  # [N], 1000·σ
     log_probs: Tensor  # [N], the service's
     # [N]: the row's first image, counting through all the rollouts' outputs.
@@ -105,10 +105,28 @@ class Batch:
 
         A row without guidance has its own prompt as its negative one, which any guidance scale leaves unchanged.
         """
-        rows = [one.branches()[-1 if negative else 0]["prompt_embeds"][0] for one in self.settings]
+        rows = [branches(one.tensors())[-1 if negative else 0]["prompt_embeds"] for one in self.settings]
         embeds = pad_sequence(rows, batch_first=True)
         mask = torch.arange(embeds.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
         return embeds.to(self.latents.device), mask.to(self.latents.device)
+
+    def sample_steps(self, dtype: torch.dtype) -> list[SampleStep]:
+        """The rows as their family takes them, for a model that computes in `dtype`."""
+        device = self.latents.device
+        uploaded: dict[int, Tensor] = {}  # a rollout's rows share their prompts
+        numbers = zip(self.step.tolist(), self.sigmas.tolist(), self.timesteps.tolist(), strict=True)
+        steps = []
+        for one, latents, (index, sigma, timestep) in zip(self.settings, self.latents, numbers, strict=True):
+            prompts = {}
+            for name, tensor in one.tensors().items():
+                if id(tensor) not in uploaded:
+                    uploaded[id(tensor)] = tensor.to(device, dtype) if tensor.is_floating_point() else tensor
+                prompts[name] = uploaded[id(tensor)][None]
+            scales = {name: getattr(one, name) for name in Scales._fields}
+            steps.append(
+                SampleStep(latents, one.parts, index, sigma, timestep, prompts, {**one.parameters, **scales}, dtype)
+            )
+        return steps
 
     def _with(self, change: Callable[[Tensor], Tensor], **others: Any) -> "Batch":
         others |= {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}

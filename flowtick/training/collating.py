@@ -13,10 +13,10 @@ from flowtick import sde
 from flowtick.client.result import Result
 from flowtick.device.placement import to_torch
 from flowtick.errors import Error, invalid, quote
-from flowtick.models import registry
+from flowtick.models import FlowModel, registry
 from flowtick.protocol import parameters
 from flowtick.protocol.parameters import NEGATIVE
-from flowtick.training.batch import Batch, Setting
+from flowtick.training.batch import Batch, Setting, UsedAdapter
 
 
 def collate(rollouts: Result | Iterable[Result]) -> Batch:
@@ -91,19 +91,22 @@ def _moves(rollout: Result, index: int) -> Batch:
     # Without the state after the last step, each step's own is in `all_next_latents`.
     gaps = "all_latents" in rollout.tensors and rollout.all_latents.shape[1] == len(steps)
     _require(rollout, index, ["all_latents", "all_log_probs", "prompt_embeds", *(["all_next_latents"] if gaps else [])])
-    states = to_torch(rollout.all_latents)
-    after = to_torch(rollout.all_next_latents) if gaps else states[:, 1:]
+    family = _family(rollout, index)
+    parts, states = _states(rollout, family, "all_latents", 2)
+    after = _states(rollout, family, "all_next_latents", 2)[1] if gaps else states[:, 1:]
     own = torch.arange(outputs)[:, None].expand(outputs, len(steps))
     nodes = own if rollout.nodes is None else to_torch(rollout.nodes)
     sample, at = (nodes == own).nonzero(as_tuple=True)
     sigmas = rollout.sigmas.tolist()
     noise = (asked["sde_type"], asked["noise_level"], asked["include_logprob_normalizer"], rollout.noise_scale)
-    setting = _setting(rollout)
+    setting = _setting(rollout, parts)
     settings = [dataclasses.replace(setting, transition=sde.Transition.noisy(sigmas, step, *noise)) for step in steps]
+    own_sigmas = torch.tensor(sigmas, dtype=torch.float32)[steps][at]
     return Batch(
         latents=states[sample, at],
         next_latents=after[sample, at],
-        timesteps=(torch.tensor(sigmas, dtype=torch.float32)[steps] * 1000)[at],
+        sigmas=own_sigmas,
+        timesteps=own_sigmas * 1000,
         log_probs=to_torch(rollout.all_log_probs)[sample, at],
         sample=sample,
         step=torch.tensor(steps)[at],
@@ -117,42 +120,62 @@ def _images(result: Result, index: int) -> Batch:
     _require(result, index, ["latents", "prompt_embeds"])
     if result.parameters.get("stop_step", math.inf) < result.parameters["num_inference_steps"]:
         raise invalid("stop_step", f"rollout {index} stopped early, so its latents are not clean; let it finish")
-    latents = to_torch(result.latents)
+    parts, latents = _states(result, _family(result, index), "latents", 1)
     outputs = len(result.seeds)
     return Batch(
         latents=latents,
         next_latents=latents,
+        sigmas=torch.zeros(outputs),
         timesteps=torch.zeros(outputs),
         log_probs=torch.full((outputs,), math.nan),
         sample=torch.arange(outputs),
         step=torch.full((outputs,), len(result.sigmas) - 1),
         leaves=torch.eye(outputs, dtype=torch.bool),
-        settings=(_setting(result),) * outputs,
+        settings=(_setting(result, parts),) * outputs,
         clean=True,
         **_shared(result, index, outputs),
     )
 
 
-def _shared(result: Result, index: int, rows: int) -> dict[str, Any]:
+def _family(result: Result, index: int) -> type[FlowModel]:
     family = registry.for_result(result.pipeline or "qwen_image")
     if family is None:
         remedy = "import the module that defines its FlowModel, or upgrade flowtick"
         raise invalid("rollouts", f"number {index} is of the unknown pipeline {quote(result.pipeline)}; {remedy}")
+    return family
+
+
+def _states(result: Result, family: type[FlowModel], name: str, leading: int) -> tuple[sde.Parts, Tensor]:
+    """One of the result's tensors of states, with its parts joined. `leading` dimensions come before a state's own."""
+    parts = {part: to_torch(result.tensors[sde.part_name(name, part)]) for part in ("", *family.state_parts)}
+    shapes = {part: tuple(tensor.shape[leading:]) for part, tensor in parts.items()}
+    layout = sde.Parts(shapes, parameters.given_frames(result.tensors))
+    return layout, layout.join(parts)
+
+
+def _adapters(result: Result) -> tuple[UsedAdapter, ...]:
+    """Those that had an effect."""
+    names = np.atleast_1d(result.parameters.get("adapter") or []).tolist()
+    versions = np.broadcast_to(result.adapter_version or 0, len(names)).tolist()
+    scales = np.broadcast_to(result.parameters.get("lora_scale", 1.0), len(names)).tolist()
+    return tuple(adapter for adapter in map(UsedAdapter, names, versions, scales) if adapter.scale)
+
+
+def _shared(result: Result, index: int, rows: int) -> dict[str, Any]:
     return {
         "weights_version": torch.full((rows,), result.weights_version),
         "adapter_version": torch.full((rows,), int(np.max(result.adapter_version or 0))),
         "group": torch.full((rows,), index),
         "height": result.parameters["height"],
         "width": result.parameters["width"],
-        "family": family,
+        "family": _family(result, index),
     }
 
 
-def _setting(result: Result) -> Setting:
+def _setting(result: Result, parts: sde.Parts) -> Setting:
     """What all of a result's rows share. Its transition is a placeholder, which `_moves` replaces."""
     sampled = (
-        *parameters.OUTPUTS,
-        *parameters.TRAJECTORY,
+        *(sde.part_name(name, part) for name in (*parameters.OUTPUTS, *parameters.TRAJECTORY) for part in parts.shapes),
         *parameters.TOKENS,
         "prompt_embeds_mask",
         f"{NEGATIVE}prompt_embeds_mask",
@@ -166,7 +189,8 @@ def _setting(result: Result) -> Setting:
         cfg_normalize=result.parameters.get("cfg_normalize", False),
         guidance_scale=result.parameters.get("guidance_scale"),
         others=named,
-        boundary_ratio=result.parameters.get("boundary_ratio"),
-        guidance_scale_2=result.parameters.get("guidance_scale_2"),
         numerics=result.numerics,
+        parameters=result.parameters,
+        adapters=_adapters(result),
+        parts=parts,
     )

@@ -1,19 +1,17 @@
 """A batch's steps under the trainer's own copy of the model."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from flowtick import sde
 from flowtick.client.result import Result
 from flowtick.errors import invalid, quote
-from flowtick.models import calls, experts
-from flowtick.training import preparing, ranks, wrappers
+from flowtick.training import running
 from flowtick.training.batch import Batch
 from flowtick.training.collating import collate
 
@@ -42,24 +40,7 @@ def velocity(
         raise invalid("sigma" if sigma is None else "latents", "is missing; give the noisy latents and their sigma")
     if latents is not None and sigma is not None:
         batch = _at(batch, latents, sigma)
-    wrapped = wrappers.transformers(model)
-    batch = batch.to(wrapped[0].device)
-    timesteps = batch.timesteps.tolist()
-    rows = []
-    branches = []
-    for latents, one, timestep in zip(batch.latents, batch.settings, timesteps, strict=True):
-        name = experts.taking(timestep, one.boundary_ratio)
-        prompts = one.branches()
-        branches.append(len(prompts))
-        for prompt in prompts:
-            rows.append(calls.Row(latents, timestep, prompt, one.guidance_scale, batch.height, batch.width, name))
-    numerics = preparing.numerics_of(batch) if exact else None
-    found = iter(ranks.velocities(wrapped, batch.family, numerics, rows))
-    guided = []
-    for one, timestep, count in zip(batch.settings, timesteps, branches, strict=True):
-        positive = next(found)
-        guided.append(batch.family.guide(positive, next(found), one.scales(timestep)) if count > 1 else positive)
-    return torch.stack(guided)
+    return running.velocities(model, batch, exact)
 
 
 Velocity = Callable[[Any, Batch], Tensor]
@@ -77,8 +58,8 @@ def step(model: Any, batch: Batch, velocity: Velocity = velocity, exact: bool = 
     if velocity is _OWN_VELOCITY:
         velocities = _OWN_VELOCITY(model, batch, exact=exact)
     else:
-        with preparing.prepared_for(model, batch) if exact else contextlib.nullcontext():
-            velocities = velocity(model, batch).float()
+        call = partial(velocity, model, batch)
+        velocities = (running.as_served(model, batch, call) if exact else call()).float()
     batch = batch.to(velocities.device)
     if velocities.shape != batch.latents.shape:
         shapes = f"returned {list(velocities.shape)}; return the shape of batch.latents, {list(batch.latents.shape)}"
@@ -87,11 +68,11 @@ def step(model: Any, batch: Batch, velocity: Velocity = velocity, exact: bool = 
     log_probs = []
     counts = []
     for one, latents, own, after in zip(batch.settings, batch.latents, velocities, batch.next_latents, strict=True):
-        given = one.given_frames
-        means.append(sde.keep_given(one.transition.mean(latents, own), latents, given))
-        counted = sde.as_matrix(means[-1], given)
-        log_probs.append(one.transition.log_prob(counted, sde.as_matrix(after, given)))
-        counts.append(counted.numel())
+        parts = one.parts
+        mean = parts.with_given(one.transition.mean(latents, own), parts.split(latents)[""])
+        means.append(mean)
+        log_probs.append(parts.log_prob(one.transition, mean, after))
+        counts.append(sum(part.numel() for part in parts.counted(mean)))
     stds = velocities.new_tensor([one.transition.std for one in batch.settings])
     return Step(torch.stack(log_probs), torch.stack(means), stds, velocities, velocities.new_tensor(counts))
 
@@ -140,4 +121,5 @@ def _at(batch: Batch, latents: Tensor, sigma: Tensor | float) -> Batch:
     sigmas = torch.as_tensor(sigma, dtype=torch.float32).flatten()
     if len(sigmas) not in (1, len(batch)) or not ((sigmas >= 0) & (sigmas <= 1)).all():
         raise invalid("sigma", f"must be one number from 0 to 1, or one for each of the {len(batch)} rows")
-    return dataclasses.replace(batch, latents=latents, timesteps=(sigmas * 1000).expand(len(batch)))
+    sigmas = sigmas.expand(len(batch))
+    return dataclasses.replace(batch, latents=latents, sigmas=sigmas, timesteps=sigmas * 1000)

@@ -1,52 +1,85 @@
-"""Making a trainer's model compute as the denoiser does, or saying why it cannot."""
+"""For a trainer that calls its model itself: the model's own `forward` gives the denoiser's bits."""
 
-import contextlib
+import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from diffusers import ModelMixin
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.utils._pytree import tree_leaves
 
-from flowtick.errors import Error, invalid, quote
+from flowtick.errors import invalid, quote
 from flowtick.models import registry
-from flowtick.nn import binding
-from flowtick.nn.backend import Backend
+from flowtick.nn import binding, modules, numerics
 from flowtick.nn.ops import Ops
+from flowtick.protocol.adapter_keys import FIRST
 from flowtick.training import wrappers
-from flowtick.training.batch import Batch
+from flowtick.training.matching import DTYPES
 from flowtick.training.wrappers import Wrapped
 
 M = TypeVar("M")
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def prepare(model: M, dtype: torch.dtype | str | None = None) -> M:
-    """Make the model's own forward give the denoiser's bits, and return the model.
+    """Make the model's own forward give the bits of a stack with default flags, and return the model.
 
     `dtype` is the one that the stack serves: by default, that of the weights in a forward pass. This may come before or
     after peft, DDP or FSDP2, and twice is once. The functions of this package need no such call.
     """
     name = str(dtype).removeprefix("torch.")
-    if dtype is not None and name not in _DTYPES:
-        raise invalid("dtype", f"must be one of {', '.join(_DTYPES)}, as the stack serves, not {quote(dtype)}")
+    if dtype is not None and name not in DTYPES:
+        raise invalid("dtype", f"must be one of {', '.join(DTYPES)}, as the stack serves, not {quote(dtype)}")
     for wrapped in wrappers.transformers(model):
-        binding.bind(wrapped.model, registry.architecture_of(wrapped.model), partial(_default_ops, _DTYPES.get(name)))
+        slot, key = modules.forward_slot(wrapped.model)
+        slot[key] = Prepared(wrapped.model, DTYPES.get(name), modules.replaced_forward(wrapped.model, slot.get(key)))
         _KeepInputs(wrapped.model)
     return model
 
 
-def _default_ops(dtype: torch.dtype | None, model: nn.Module) -> Ops:
-    """Those of a stack with default flags."""
-    wrapped = Wrapped.of("", model)
-    return Backend.of(model, registry.architecture_of(model), wrapped.device, dtype or wrapped.dtype).ops()
+@dataclasses.dataclass(eq=False)
+class Prepared:
+    """A prepared model's `forward`. It binds the model as that is at each call."""
+
+    model: nn.Module
+    dtype: torch.dtype | None
+    # What a user had put in the place of the class's forward.
+    replaced: Callable[..., Any] | None
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The model's own code, which `inspect.signature` reads too."""
+        return self.replaced or type(self.model).forward.__get__(self.model)
+
+    def __call__(self, *given: Any, **named: Any) -> Any:
+        return _forward(self, *given, **named)
+
+
+@torch.compiler.disable
+def _forward(prepared: Prepared, *given: Any, **named: Any) -> Any:
+    model = prepared.model
+    if binding.RUNNING in vars(model):  # the kit has reached this through a user's wrapper of it
+        return prepared.__wrapped__(*given, **named)
+    wrapped = Wrapped.of(FIRST, model)
+    architecture = registry.architecture_of(model)
+    placed = wrapped.device, prepared.dtype or wrapped.dtype
+    ops = Ops(numerics.kernels_for(model, architecture, *placed), *placed)
+    bound = wrapped.tracked.bound(architecture, ops, within_call=True)
+    first = next(
+        value for value in (*given, *named.values()) if any(isinstance(one, Tensor) for one in tree_leaves(value))
+    )
+    if bound.architecture is None and len(first) > 1:
+        changes = [f"{name or 'it'} {change}" for name, change in bound.structure.changes.items()]
+        problem = f"{changes[0] if changes else f'is a {type(model).__name__}'}, so its own code runs"
+        remedy = "call it with one sample at a time, as training.log_prob does"
+        raise invalid("model", f"{problem}, which gives other bits in a batch; {remedy}")
+    return bound.calling(partial(bound.forward, prepared.__wrapped__, *given, **named))
 
 
 class _KeepInputs:
-    """Calls `keep_inputs` just before the model's first forward pass, by when the trainer has sharded it.
+    """Stops FSDP from rounding timesteps and RoPE tables to its `param_dtype`, just before the model's first pass.
 
     The hook is global: FSDP casts before any hook of the module's own, and may go on a wrapper that does not exist yet.
     """
@@ -58,80 +91,11 @@ class _KeepInputs:
 
     def _before_forward(self, module: nn.Module, _: Any) -> None:
         model = self._model()
+        if model is None or binding.RUNNING in vars(model):
+            return
         if module is model or (isinstance(module, FSDPModule) and model in set(module.modules())):
             self._handle.remove()
-            wrappers.keep_inputs(module)
-
-
-def numerics_of(batch: Batch) -> Mapping[str, Any] | None:
-    """How the batch's rollouts were computed. None if they do not say: SenseNova's, and some stored files."""
-    said = [setting.numerics for setting in batch.settings if setting.numerics]
-    if any(numerics != said[0] for numerics in said):
-        raise _inexact("mixes rollouts of stacks that compute in different ways", "collate each stack's on their own")
-    return said[0] if said else None
-
-
-@contextlib.contextmanager
-def prepared_for(model: Any, batch: Batch) -> Iterator[None]:
-    """For a trainer's own `velocity`, which calls the model itself."""
-    numerics = numerics_of(batch)
-    with contextlib.ExitStack() as stack:
-        if numerics and _holds_diffusers_model(model):
-            stack.enter_context(served_threads(numerics))
-            for wrapped in wrappers.transformers(model):
-                bind(wrapped, matching_backend(wrapped, numerics))
-        yield
-
-
-def matching_backend(wrapped: Wrapped, numerics: Mapping[str, Any]) -> Backend:
-    """The backend that gives the rollouts' bits. Call it under `served_threads`."""
-    if not numerics["exact"]:
-        raise _inexact("is from a stack with --no-exact", "serve without that flag")
-    if wrapped.device.type != numerics["device"]:
-        problem = f"was computed on {numerics['device']}, and the model is on {wrapped.device.type}"
-        raise _inexact(problem, "run both on one kind of device")
-    for name, module in wrapped.model.named_modules():
-        if "lora_dropout" in name and isinstance(module, nn.Dropout) and module.training and module.p:
-            problem = f"has LoRA dropout of {module.p:g}, which a rollout has not"
-            raise invalid("model", f"{problem}; set lora_dropout=0 or call eval(), or pass exact=False")
-    architecture = registry.architecture_of(wrapped.model)
-    backend = Backend.of(wrapped.model, architecture, wrapped.device, _DTYPES[numerics["dtype"]]).as_served(numerics)
-    own = backend.describe()
-    if own.kernels != numerics["kernels"]:
-        problem = f"was computed with the {numerics['kernels']} kernels, which do not run in this process"
-        raise _inexact(problem, "install a C compiler (and Triton, for a GPU) here, or serve with --eager")
-    if own.digest != numerics["digest"]:
-        problem = "was computed by kernels that give other bits than this process's"
-        raise _inexact(problem, "use the same kind of GPU, and the same flowtick, torch and diffusers, on both sides")
-    return backend
-
-
-@contextlib.contextmanager
-def served_threads(numerics: Mapping[str, Any] | None) -> Iterator[None]:
-    """Where torch's own CPU kernels take part, the bits depend on the number of threads."""
-    own = torch.get_num_threads()
-    wanted = (numerics or {}).get("threads") or own
-    if wanted == own:
-        yield
-        return
-    torch.set_num_threads(wanted)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(own)
-
-
-def bind(wrapped: Wrapped, backend: Backend) -> None:
-    """For a `velocity` that calls the model's own forward."""
-    binding.bind(wrapped.model, backend.architecture, backend.ops())
-    wrappers.keep_inputs(wrapped.outer)
-
-
-def _holds_diffusers_model(model: Any) -> bool:
-    members = model.values() if isinstance(model, Mapping) else [model]
-    modules = [module for member in members if isinstance(member, nn.Module) for module in member.modules()]
-    return any(isinstance(module, ModelMixin) for module in modules)
-
-
-def _inexact(problem: str, remedy: str) -> Error:
-    return invalid("batch", f"{problem}, so the ratio cannot be exactly 1; {remedy}, or pass exact=False")
+            for part in Wrapped.of(FIRST, module).chain:
+                if isinstance(part, FSDPModule):
+                    state = part._get_fsdp_state()
+                    state._mp_policy = dataclasses.replace(state._mp_policy, cast_forward_inputs=False)

@@ -1,55 +1,77 @@
 """Sending a model's weights to the stack from a trainer's ranks, without a whole copy of them anywhere."""
 
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from flowtick.client import peft_model
 from flowtick.client.blocking import Client
-from flowtick.errors import Error, invalid, quote
-from flowtick.training import wrappers
+from flowtick.errors import invalid
+from flowtick.training import ranks
+from flowtick.training.comparing import Comparison
 
 _POLL_SECONDS = 0.1
+_UNCHECKED = "send its LoRA unchecked, with client.load_adapter(name, model)"
 
 
-def push(client: Client | None, model: Any, name: str = "policy") -> int:
-    """Send the model's LoRA as the adapter `name`, or else all its weights, and return the new version.
+def push(client: Client | None, model: Any, name: str = "policy", adapter: str | None = None) -> int:
+    """Make the stack compute this model's function, and return the new version.
+
+    A LoRA becomes the adapter `name`, with all that is trained beside it. Without one, all weights are sent.
+    `adapter` names one of peft's: by default `name` if the model has that one, and else the active one.
 
     Call it on every rank. Only rank 0 uses its client. Tensors are gathered one at a time, in the served dtype.
     """
-    models = wrappers.transformers(model)
-    for wrapped in models:
-        wrapped.reshard()
-    adapted = [wrapped.name for wrapped in models if peft_model.has_adapter(wrapped.model)]
-    weights = peft_model.adapter_tensors(model) if adapted else _parameters(models)
-    dtype = getattr(torch, _from_first_rank(lambda: _checked(client).capabilities().dtype))
-    tensors = [tensor for tensor in weights.values() if isinstance(tensor, Tensor)]
-    device = models[0].device  # which walks the whole model
-    if _rank() != 0:
-        for tensor in tensors:
-            _gathered(tensor, dtype, device)
-        return _from_first_rank(lambda: 0)
+    stack = Comparison(client, model, _UNCHECKED)
+    chosen = peft_model.choose_adapter(stack.named(), name, adapter)
+    contents = {key: peft_model.contents({key: one}, chosen) for key, one in stack.named().items()}
+    if not chosen:
+        weights = {key: tensor for own in contents.values() for key, tensor in own.weights().items()}
+        return _update_base(stack, {key: tensor for key, tensor in weights.items() if tensor.is_floating_point()})
+    frozen = {key: tensor for own in contents.values() for key, tensor in own.frozen.items()}
+    for key in stack.differing(frozen)[:1]:
+        remedy = "push the model once before you add the LoRA, or set requires_grad on it so that it goes with the LoRA"
+        raise invalid("model", f"{key} is frozen, and is not the stack's; serve this model's checkpoint, {remedy}")
+    tensors: dict[str, Any] = {}
+    for own in contents.values():
+        if own.loras:
+            tensors |= own.as_adapter()
+        elif changed := stack.differing(own.trained):  # a transformer that is trained fully beside the other's LoRA
+            _update_base(stack, {key: own.trained[key] for key in changed})
+    adapted = [key for key, own in contents.items() if own.loras]
+    only = adapted[0] if len(adapted) == 1 else None
+    return _upload(stack, tensors, lambda own, coming: own.load_adapter(name, coming, transformer=only))
 
+
+def _update_base(stack: Comparison, tensors: Mapping[str, Tensor]) -> int:
+    version = _upload(stack, tensors, Client.update_weights)
+    stack.note_sent(tensors, version)
+    return version
+
+
+def _upload(stack: Comparison, weights: Mapping[str, Any], send: Callable[[Client, dict[str, Any]], int]) -> int:
+    tensors = [tensor for tensor in weights.values() if isinstance(tensor, Tensor)]
+    if not ranks.is_first():
+        for tensor in tensors:
+            ranks.gathered(tensor, stack.dtype, stack.device)
+        return ranks.ask(None, lambda _: 0)
     arrivals: queue.Queue[Tensor | None] = queue.Queue(1)
-    coming = {key: _Coming(one, dtype, arrivals) if isinstance(one, Tensor) else one for key, one in weights.items()}
+    coming = {
+        key: _Coming(one, stack.dtype, arrivals) if isinstance(one, Tensor) else one for key, one in weights.items()
+    }
     with ThreadPoolExecutor(1, "flowtick-push") as uploader:
-        if adapted:
-            only = adapted[0] if wrappers.holder(model) is not None and len(adapted) == 1 else None
-            sending = uploader.submit(_checked(client).load_adapter, name, coming, transformer=only)
-        else:
-            sending = uploader.submit(_checked(client).update_weights, coming)
+        sending = uploader.submit(send, stack.client, coming)
         try:
             # Even if the upload fails, every tensor is gathered, since the other ranks take part in each.
             for tensor in tensors:
-                _hand_over(_gathered(tensor, dtype, device), arrivals, sending)
+                _hand_over(ranks.gathered(tensor, stack.dtype, stack.device), arrivals, sending)
         finally:
             _hand_over(None, arrivals, sending)
-    return _from_first_rank(sending.result)
+    return ranks.ask(stack.client, lambda _: sending.result())
 
 
 class _Coming:
@@ -75,43 +97,3 @@ def _hand_over(tensor: Tensor | None, arrivals: "queue.Queue[Tensor | None]", se
             continue
     if tensor is None and arrivals.empty():  # gRPC's thread may still wait for a tensor of the failed upload
         arrivals.put(None)
-
-
-def _parameters(models: list[wrappers.Wrapped]) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for wrapped in models:
-        named.update(wrapped.model.named_parameters(prefix=wrapped.name))
-    return named
-
-
-def _gathered(tensor: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    tensor = tensor.detach()
-    if hasattr(tensor, "full_tensor"):
-        tensor = tensor.to(device, dtype).full_tensor()
-    return tensor.to("cpu", dtype) if _rank() == 0 else tensor
-
-
-def _checked(client: Any) -> Client:
-    if not isinstance(client, Client):
-        raise invalid("client", f"must be a flowtick.Client on rank 0, not {quote(client)}")
-    return client
-
-
-def _rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
-def _from_first_rank(get: Callable[[], Any]) -> Any:
-    """What `get` returns on rank 0, on every rank. So is its Error, which would otherwise leave the others waiting."""
-    if not dist.is_initialized():
-        return get()
-    outcome: list[Any] = [None]
-    if _rank() == 0:
-        try:
-            outcome[0] = get()
-        except Error as error:
-            outcome[0] = error
-    dist.broadcast_object_list(outcome, src=0)
-    if isinstance(outcome[0], Error):
-        raise outcome[0]
-    return outcome[0]

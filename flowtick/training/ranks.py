@@ -1,59 +1,52 @@
-"""Calling a model that several ranks share. Each call is a collective, so every rank must make the same ones."""
+"""A trainer's ranks, of which only the first talks to the stack. Without a process group, there is one."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from flowtick.errors import invalid
-from flowtick.models import FlowModel, calls
-from flowtick.nn import gradients
-from flowtick.training import preparing
-from flowtick.training.wrappers import Wrapped
+from flowtick.client.blocking import Client
+from flowtick.errors import Error, invalid, quote
+
+T = TypeVar("T")
 
 
-def velocities(
-    models: Sequence[Wrapped], family: type[FlowModel], numerics: Mapping[str, Any] | None, rows: Sequence[calls.Row]
-) -> list[Tensor]:
-    """Each row's velocity. A rank that needs fewer calls than another fills up with calls whose gradient is zero."""
-    missing = {row.transformer for row in rows} - {wrapped.name for wrapped in models}
-    if missing:
-        name = min(missing)
-        raise invalid("model", f'some rows are steps of {name}; give a dict that holds it as "{name}"')
-    found: dict[int, Tensor] = {}
-    fillers: list[Tensor] = []
-    with preparing.served_threads(numerics):
-        transformers = {wrapped.name: _transformer(wrapped, family, numerics) for wrapped in models}
-        planned = calls.group_into_calls(transformers, rows)
-        for wrapped in models:
-            transformer, own = transformers[wrapped.name], planned[wrapped.name]
-            most = _most(wrapped, len(own))
-            with wrapped.left_as_found():
-                for call in own:
-                    found.update(zip(call, transformer.call([rows[index] for index in call]), strict=True))
-                for _ in range(most - len(own)):
-                    fillers += transformer.call(rows[:1])
-    found[0] = gradients.tie(found[0], fillers)
-    return [found[index] for index in range(len(rows))]
+def is_first() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
 
 
-def _transformer(wrapped: Wrapped, family: type[FlowModel], numerics: Mapping[str, Any] | None) -> calls.Transformer:
-    if numerics is None:
-        return calls.Transformer(family, wrapped.callable(), wrapped.model, wrapped.dtype, None)
-    backend = preparing.matching_backend(wrapped, numerics)
-    packs = wrapped.transparent and calls.can_pack(family, backend)
-    if not packs:
-        preparing.bind(wrapped, backend)
-    return calls.Transformer(family, wrapped.callable(), wrapped.model, backend.dtype, backend, packs)
+def ask(client: Any, question: Callable[[Client], T]) -> T:
+    """What the first rank's client answers, on every rank. They all raise its Error too, so that none waits."""
+    outcome: list[Any] = [None]
+    if is_first():
+        try:
+            if not isinstance(client, Client):
+                raise invalid("client", f"must be a flowtick.Client on rank 0, not {quote(client)}")
+            outcome[0] = question(client)
+        except Error as error:
+            outcome[0] = error
+    if dist.is_initialized():
+        dist.broadcast_object_list(outcome, src=0)
+    if isinstance(outcome[0], Error):
+        raise outcome[0]
+    return outcome[0]
 
 
-def _most(wrapped: Wrapped, count: int) -> int:
-    groups = wrapped.groups()
-    if not groups:
-        return count
-    counts = torch.tensor([count], device=wrapped.device)
-    for group in groups:
-        dist.all_reduce(counts, dist.ReduceOp.MAX, group)
-    return int(counts)
+def of_each(value: T) -> list[T]:
+    """Every rank's value."""
+    if not dist.is_initialized():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def gathered(tensor: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The whole of a tensor that may be sharded: on the first rank, on the host and with its floats in `dtype`."""
+    tensor = tensor.detach()
+    dtype = dtype if tensor.is_floating_point() else tensor.dtype
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.to(device, dtype).full_tensor()
+    return tensor.to("cpu", dtype) if is_first() else tensor

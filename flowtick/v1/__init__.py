@@ -6,6 +6,7 @@ from flowtick.v1.gateway_pb2 import (
     AbortTaggedRequest,
     CheckRequest,
     CheckResponse,
+    DigestsRequest,
     LoraConfig,
     UnloadAdapterRequest,
     WeightsHeader,
@@ -20,6 +21,7 @@ from flowtick.v1.stages_pb2 import (
     Job,
     ResumePart,
     SharedPart,
+    StageDigestsRequest,
     StageState,
     SyncResponse,
     UploadResponse,
@@ -28,6 +30,7 @@ from flowtick.v1.stages_pb2 import (
 from flowtick.v1.status_pb2 import (
     AdapterStatus,
     Capabilities,
+    Digests,
     Frames,
     Guidance,
     InputImages,

@@ -153,6 +153,32 @@ class LoraConfig(google.protobuf.message.Message):
 global___LoraConfig = LoraConfig
 
 @typing.final
+class DigestsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
+    ADAPTER_VERSION_FIELD_NUMBER: builtins.int
+    adapter: builtins.str
+    adapter_version: builtins.int
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Of these base weights; or, with an adapter, of all that it holds."""
+
+    def __init__(
+        self,
+        *,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+        adapter: builtins.str = ...,
+        adapter_version: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "adapter_version", b"adapter_version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "adapter", b"adapter", "adapter_version", b"adapter_version", "names", b"names"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_adapter_version", b"_adapter_version"]) -> typing.Literal["adapter_version"] | None: ...
+
+global___DigestsRequest = DigestsRequest
+
+@typing.final
 class UnloadAdapterRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -96,6 +96,11 @@ class GatewayStub(object):
                 request_serializer=flowtick_dot_v1_dot_gateway__pb2.WeightsPart.SerializeToString,
                 response_deserializer=flowtick_dot_v1_dot_gateway__pb2.WeightsVersion.FromString,
                 _registered_method=True)
+        self.GetDigests = channel.unary_unary(
+                '/flowtick.v1.Gateway/GetDigests',
+                request_serializer=flowtick_dot_v1_dot_gateway__pb2.DigestsRequest.SerializeToString,
+                response_deserializer=flowtick_dot_v1_dot_status__pb2.Digests.FromString,
+                _registered_method=True)
         self.Sleep = channel.unary_unary(
                 '/flowtick.v1.Gateway/Sleep',
                 request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
@@ -205,6 +210,13 @@ class GatewayServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetDigests(self, request, context):
+        """Tells a trainer whether the stack has its weights, without sending them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Sleep(self, request, context):
         """Waits for the requests in flight, then frees the stages' device memory. Requests are refused until Wake.
         If its caller leaves first, the sleep is called off.
@@ -297,6 +309,11 @@ def add_GatewayServicer_to_server(servicer, server):
                     servicer.UpdateWeights,
                     request_deserializer=flowtick_dot_v1_dot_gateway__pb2.WeightsPart.FromString,
                     response_serializer=flowtick_dot_v1_dot_gateway__pb2.WeightsVersion.SerializeToString,
+            ),
+            'GetDigests': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDigests,
+                    request_deserializer=flowtick_dot_v1_dot_gateway__pb2.DigestsRequest.FromString,
+                    response_serializer=flowtick_dot_v1_dot_status__pb2.Digests.SerializeToString,
             ),
             'Sleep': grpc.unary_unary_rpc_method_handler(
                     servicer.Sleep,
@@ -624,6 +641,33 @@ class Gateway(object):
             '/flowtick.v1.Gateway/UpdateWeights',
             flowtick_dot_v1_dot_gateway__pb2.WeightsPart.SerializeToString,
             flowtick_dot_v1_dot_gateway__pb2.WeightsVersion.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDigests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/flowtick.v1.Gateway/GetDigests',
+            flowtick_dot_v1_dot_gateway__pb2.DigestsRequest.SerializeToString,
+            flowtick_dot_v1_dot_status__pb2.Digests.FromString,
             options,
             channel_credentials,
             insecure,

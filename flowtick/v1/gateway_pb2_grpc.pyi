@@ -94,6 +94,12 @@ class GatewayStub:
     ]
     """Replaces some or all of the transformer's weights."""
 
+    GetDigests: grpc.UnaryUnaryMultiCallable[
+        flowtick.v1.gateway_pb2.DigestsRequest,
+        flowtick.v1.status_pb2.Digests,
+    ]
+    """Tells a trainer whether the stack has its weights, without sending them."""
+
     Sleep: grpc.UnaryUnaryMultiCallable[
         google.protobuf.empty_pb2.Empty,
         google.protobuf.empty_pb2.Empty,
@@ -196,6 +202,12 @@ class GatewayAsyncStub:
         flowtick.v1.gateway_pb2.WeightsVersion,
     ]
     """Replaces some or all of the transformer's weights."""
+
+    GetDigests: grpc.aio.UnaryUnaryMultiCallable[
+        flowtick.v1.gateway_pb2.DigestsRequest,
+        flowtick.v1.status_pb2.Digests,
+    ]
+    """Tells a trainer whether the stack has its weights, without sending them."""
 
     Sleep: grpc.aio.UnaryUnaryMultiCallable[
         google.protobuf.empty_pb2.Empty,
@@ -321,6 +333,14 @@ class GatewayServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[flowtick.v1.gateway_pb2.WeightsVersion, collections.abc.Awaitable[flowtick.v1.gateway_pb2.WeightsVersion]]:
         """Replaces some or all of the transformer's weights."""
+
+    @abc.abstractmethod
+    def GetDigests(
+        self,
+        request: flowtick.v1.gateway_pb2.DigestsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[flowtick.v1.status_pb2.Digests, collections.abc.Awaitable[flowtick.v1.status_pb2.Digests]]:
+        """Tells a trainer whether the stack has its weights, without sending them."""
 
     @abc.abstractmethod
     def Sleep(

@@ -30,7 +30,7 @@ from flowtick.v1 import tensor_pb2 as flowtick_dot_v1_dot_tensor__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66lowtick/v1/stages.proto\x12\x0b\x66lowtick.v1\x1a\x17\x66lowtick/v1/event.proto\x1a\x19\x66lowtick/v1/gateway.proto\x1a\x19\x66lowtick/v1/request.proto\x1a\x18\x66lowtick/v1/status.proto\x1a\x18\x66lowtick/v1/tensor.proto\x1a\x1bgoogle/protobuf/empty.proto\"\xac\x02\n\x03Job\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06method\x18\x02 \x01(\t\x12%\n\x07request\x18\x03 \x01(\x0b\x32\x14.flowtick.v1.Request\x12\x38\n\x0c\x63onditioning\x18\x04 \x03(\x0b\x32\".flowtick.v1.Job.ConditioningEntry\x12(\n\x07weights\x18\x05 \x01(\x0b\x32\x17.flowtick.v1.WeightsKey\x12\x17\n\x0fweights_version\x18\x06 \x01(\x03\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\x1aH\n\x11\x43onditioningEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.flowtick.v1.Tensor:\x02\x38\x01\"\xb6\x01\n\nResumePart\x12\x1f\n\x03job\x18\x01 \x01(\x0b\x32\x10.flowtick.v1.JobH\x00\x12)\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x18.flowtick.v1.TensorChunkH\x00\x12\'\n\x07restart\x18\x03 \x01(\x0b\x32\x14.flowtick.v1.RestartH\x00\x12+\n\x08metadata\x18\x04 \x01(\x0b\x32\x17.flowtick.v1.KVMetadataH\x00\x42\x06\n\x04kind\"2\n\nWeightsKey\x12\x0f\n\x07\x62\x61se_id\x18\x01 \x01(\t\x12\x13\n\x0b\x61\x64\x61pter_ids\x18\x02 \x03(\t\"\x91\x02\n\x0c\x43onditioning\x12\x37\n\x07tensors\x18\x01 \x03(\x0b\x32&.flowtick.v1.Conditioning.TensorsEntry\x12\x10\n\x08warnings\x18\x02 \x03(\t\x12\'\n\x08progress\x18\x03 \x01(\x0b\x32\x15.flowtick.v1.Progress\x12\x11\n\x04text\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x1a\n\roffered_bytes\x18\x05 \x01(\x03H\x01\x88\x01\x01\x1a\x43\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.flowtick.v1.Tensor:\x02\x38\x01\x42\x07\n\x05_textB\x10\n\x0e_offered_bytes\"\xf2\x04\n\nStageState\x12\x17\n\x0fweights_version\x18\x01 \x01(\x03\x12\x0f\n\x07\x62\x61se_id\x18\x02 \x01(\t\x12/\n\x04\x62\x61se\x18\x03 \x03(\x0b\x32!.flowtick.v1.StageState.BaseEntry\x12\x37\n\x08\x61\x64\x61pters\x18\x04 \x03(\x0b\x32%.flowtick.v1.StageState.AdaptersEntry\x12\x0e\n\x06\x61sleep\x18\x05 \x01(\x08\x12\x0f\n\x07pending\x18\x06 \x03(\t\x12\x38\n\tlost_base\x18\x07 \x03(\x0b\x32%.flowtick.v1.StageState.LostBaseEntry\x12@\n\rlost_adapters\x18\x08 \x03(\x0b\x32).flowtick.v1.StageState.LostAdaptersEntry\x12/\n\x04kept\x18\t \x03(\x0b\x32!.flowtick.v1.StageState.KeptEntry\x12\x11\n\tsuspended\x18\n \x01(\x08\x1a+\n\tBaseEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rLostBaseEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11LostAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a+\n\tKeptEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"7\n\x0f\x44\x65scribeRequest\x12\x13\n\x0bwhole_state\x18\x01 \x01(\x08\x12\x0f\n\x07sampled\x18\x02 \x01(\x08\"\xc2\x02\n\x0b\x44\x65scription\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.flowtick.v1.StageStatus\x12/\n\x0c\x63\x61pabilities\x18\x02 \x01(\x0b\x32\x19.flowtick.v1.Capabilities\x12&\n\x05state\x18\x03 \x01(\x0b\x32\x17.flowtick.v1.StageState\x12\x10\n\x08numerics\x18\x04 \x01(\t\x12\x14\n\x0cshares_files\x18\x05 \x01(\x08\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x36\n\x07\x64igests\x18\x08 \x03(\x0b\x32%.flowtick.v1.Description.DigestsEntry\x12\x0f\n\x07outline\x18\t \x01(\t\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"X\n\nSharedPart\x12*\n\x06header\x18\x01 \x01(\x0b\x32\x1a.flowtick.v1.WeightsHeader\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0f\n\x07written\x18\x03 \x01(\x03\"\x1f\n\x0eUploadResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\x1f\n\x0cSyncResponse\x12\x0f\n\x07missing\x18\x01 \x03(\t2\xc4\x01\n\x07\x45ncoder\x12\x39\n\x06\x45ncode\x12\x10.flowtick.v1.Job\x1a\x19.flowtick.v1.Conditioning(\x01\x30\x01\x12\x42\n\x08\x44\x65scribe\x12\x1c.flowtick.v1.DescribeRequest\x1a\x18.flowtick.v1.Description\x12:\n\x04Sync\x12\x17.flowtick.v1.StageState\x1a\x19.flowtick.v1.SyncResponse2\xb0\x03\n\x08\x44\x65noiser\x12-\n\x03Run\x12\x10.flowtick.v1.Job\x1a\x12.flowtick.v1.Event0\x01\x12\x39\n\x06Resume\x12\x17.flowtick.v1.ResumePart\x1a\x12.flowtick.v1.Event(\x01\x30\x01\x12\x31\n\x05\x43heck\x12\x10.flowtick.v1.Job\x1a\x16.google.protobuf.Empty\x12\x42\n\x08\x44\x65scribe\x12\x1c.flowtick.v1.DescribeRequest\x1a\x18.flowtick.v1.Description\x12\x41\n\x06Upload\x12\x18.flowtick.v1.WeightsPart\x1a\x1b.flowtick.v1.UploadResponse(\x01\x12\x44\n\nReadShared\x12\x17.flowtick.v1.SharedPart\x1a\x1b.flowtick.v1.UploadResponse(\x01\x12:\n\x04Sync\x12\x17.flowtick.v1.StageState\x1a\x19.flowtick.v1.SyncResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66lowtick/v1/stages.proto\x12\x0b\x66lowtick.v1\x1a\x17\x66lowtick/v1/event.proto\x1a\x19\x66lowtick/v1/gateway.proto\x1a\x19\x66lowtick/v1/request.proto\x1a\x18\x66lowtick/v1/status.proto\x1a\x18\x66lowtick/v1/tensor.proto\x1a\x1bgoogle/protobuf/empty.proto\"\xac\x02\n\x03Job\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06method\x18\x02 \x01(\t\x12%\n\x07request\x18\x03 \x01(\x0b\x32\x14.flowtick.v1.Request\x12\x38\n\x0c\x63onditioning\x18\x04 \x03(\x0b\x32\".flowtick.v1.Job.ConditioningEntry\x12(\n\x07weights\x18\x05 \x01(\x0b\x32\x17.flowtick.v1.WeightsKey\x12\x17\n\x0fweights_version\x18\x06 \x01(\x03\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\x1aH\n\x11\x43onditioningEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.flowtick.v1.Tensor:\x02\x38\x01\"\xb6\x01\n\nResumePart\x12\x1f\n\x03job\x18\x01 \x01(\x0b\x32\x10.flowtick.v1.JobH\x00\x12)\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x18.flowtick.v1.TensorChunkH\x00\x12\'\n\x07restart\x18\x03 \x01(\x0b\x32\x14.flowtick.v1.RestartH\x00\x12+\n\x08metadata\x18\x04 \x01(\x0b\x32\x17.flowtick.v1.KVMetadataH\x00\x42\x06\n\x04kind\"2\n\nWeightsKey\x12\x0f\n\x07\x62\x61se_id\x18\x01 \x01(\t\x12\x13\n\x0b\x61\x64\x61pter_ids\x18\x02 \x03(\t\"N\n\x13StageDigestsRequest\x12(\n\x07weights\x18\x01 \x01(\x0b\x32\x17.flowtick.v1.WeightsKey\x12\r\n\x05names\x18\x02 \x03(\t\"\x91\x02\n\x0c\x43onditioning\x12\x37\n\x07tensors\x18\x01 \x03(\x0b\x32&.flowtick.v1.Conditioning.TensorsEntry\x12\x10\n\x08warnings\x18\x02 \x03(\t\x12\'\n\x08progress\x18\x03 \x01(\x0b\x32\x15.flowtick.v1.Progress\x12\x11\n\x04text\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x1a\n\roffered_bytes\x18\x05 \x01(\x03H\x01\x88\x01\x01\x1a\x43\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.flowtick.v1.Tensor:\x02\x38\x01\x42\x07\n\x05_textB\x10\n\x0e_offered_bytes\"\xf2\x04\n\nStageState\x12\x17\n\x0fweights_version\x18\x01 \x01(\x03\x12\x0f\n\x07\x62\x61se_id\x18\x02 \x01(\t\x12/\n\x04\x62\x61se\x18\x03 \x03(\x0b\x32!.flowtick.v1.StageState.BaseEntry\x12\x37\n\x08\x61\x64\x61pters\x18\x04 \x03(\x0b\x32%.flowtick.v1.StageState.AdaptersEntry\x12\x0e\n\x06\x61sleep\x18\x05 \x01(\x08\x12\x0f\n\x07pending\x18\x06 \x03(\t\x12\x38\n\tlost_base\x18\x07 \x03(\x0b\x32%.flowtick.v1.StageState.LostBaseEntry\x12@\n\rlost_adapters\x18\x08 \x03(\x0b\x32).flowtick.v1.StageState.LostAdaptersEntry\x12/\n\x04kept\x18\t \x03(\x0b\x32!.flowtick.v1.StageState.KeptEntry\x12\x11\n\tsuspended\x18\n \x01(\x08\x1a+\n\tBaseEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rLostBaseEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11LostAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a+\n\tKeptEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"7\n\x0f\x44\x65scribeRequest\x12\x13\n\x0bwhole_state\x18\x01 \x01(\x08\x12\x0f\n\x07sampled\x18\x02 \x01(\x08\"\xc2\x02\n\x0b\x44\x65scription\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.flowtick.v1.StageStatus\x12/\n\x0c\x63\x61pabilities\x18\x02 \x01(\x0b\x32\x19.flowtick.v1.Capabilities\x12&\n\x05state\x18\x03 \x01(\x0b\x32\x17.flowtick.v1.StageState\x12\x10\n\x08numerics\x18\x04 \x01(\t\x12\x14\n\x0cshares_files\x18\x05 \x01(\x08\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x36\n\x07\x64igests\x18\x08 \x03(\x0b\x32%.flowtick.v1.Description.DigestsEntry\x12\x0f\n\x07outline\x18\t \x01(\t\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"X\n\nSharedPart\x12*\n\x06header\x18\x01 \x01(\x0b\x32\x1a.flowtick.v1.WeightsHeader\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0f\n\x07written\x18\x03 \x01(\x03\"\x1f\n\x0eUploadResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\x1f\n\x0cSyncResponse\x12\x0f\n\x07missing\x18\x01 \x03(\t2\xc4\x01\n\x07\x45ncoder\x12\x39\n\x06\x45ncode\x12\x10.flowtick.v1.Job\x1a\x19.flowtick.v1.Conditioning(\x01\x30\x01\x12\x42\n\x08\x44\x65scribe\x12\x1c.flowtick.v1.DescribeRequest\x1a\x18.flowtick.v1.Description\x12:\n\x04Sync\x12\x17.flowtick.v1.StageState\x1a\x19.flowtick.v1.SyncResponse2\xf6\x03\n\x08\x44\x65noiser\x12-\n\x03Run\x12\x10.flowtick.v1.Job\x1a\x12.flowtick.v1.Event0\x01\x12\x39\n\x06Resume\x12\x17.flowtick.v1.ResumePart\x1a\x12.flowtick.v1.Event(\x01\x30\x01\x12\x31\n\x05\x43heck\x12\x10.flowtick.v1.Job\x1a\x16.google.protobuf.Empty\x12\x42\n\x08\x44\x65scribe\x12\x1c.flowtick.v1.DescribeRequest\x1a\x18.flowtick.v1.Description\x12\x41\n\x06Upload\x12\x18.flowtick.v1.WeightsPart\x1a\x1b.flowtick.v1.UploadResponse(\x01\x12\x44\n\nReadShared\x12\x17.flowtick.v1.SharedPart\x1a\x1b.flowtick.v1.UploadResponse(\x01\x12\x44\n\nGetDigests\x12 .flowtick.v1.StageDigestsRequest\x1a\x14.flowtick.v1.Digests\x12:\n\x04Sync\x12\x17.flowtick.v1.StageState\x1a\x19.flowtick.v1.SyncResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -61,36 +61,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESUMEPART']._serialized_end=687
   _globals['_WEIGHTSKEY']._serialized_start=689
   _globals['_WEIGHTSKEY']._serialized_end=739
-  _globals['_CONDITIONING']._serialized_start=742
-  _globals['_CONDITIONING']._serialized_end=1015
-  _globals['_CONDITIONING_TENSORSENTRY']._serialized_start=921
-  _globals['_CONDITIONING_TENSORSENTRY']._serialized_end=988
-  _globals['_STAGESTATE']._serialized_start=1018
-  _globals['_STAGESTATE']._serialized_end=1644
-  _globals['_STAGESTATE_BASEENTRY']._serialized_start=1405
-  _globals['_STAGESTATE_BASEENTRY']._serialized_end=1448
-  _globals['_STAGESTATE_ADAPTERSENTRY']._serialized_start=1450
-  _globals['_STAGESTATE_ADAPTERSENTRY']._serialized_end=1497
-  _globals['_STAGESTATE_LOSTBASEENTRY']._serialized_start=1499
-  _globals['_STAGESTATE_LOSTBASEENTRY']._serialized_end=1546
-  _globals['_STAGESTATE_LOSTADAPTERSENTRY']._serialized_start=1548
-  _globals['_STAGESTATE_LOSTADAPTERSENTRY']._serialized_end=1599
-  _globals['_STAGESTATE_KEPTENTRY']._serialized_start=1601
-  _globals['_STAGESTATE_KEPTENTRY']._serialized_end=1644
-  _globals['_DESCRIBEREQUEST']._serialized_start=1646
-  _globals['_DESCRIBEREQUEST']._serialized_end=1701
-  _globals['_DESCRIPTION']._serialized_start=1704
-  _globals['_DESCRIPTION']._serialized_end=2026
-  _globals['_DESCRIPTION_DIGESTSENTRY']._serialized_start=1980
-  _globals['_DESCRIPTION_DIGESTSENTRY']._serialized_end=2026
-  _globals['_SHAREDPART']._serialized_start=2028
-  _globals['_SHAREDPART']._serialized_end=2116
-  _globals['_UPLOADRESPONSE']._serialized_start=2118
-  _globals['_UPLOADRESPONSE']._serialized_end=2149
-  _globals['_SYNCRESPONSE']._serialized_start=2151
-  _globals['_SYNCRESPONSE']._serialized_end=2182
-  _globals['_ENCODER']._serialized_start=2185
-  _globals['_ENCODER']._serialized_end=2381
-  _globals['_DENOISER']._serialized_start=2384
-  _globals['_DENOISER']._serialized_end=2816
+  _globals['_STAGEDIGESTSREQUEST']._serialized_start=741
+  _globals['_STAGEDIGESTSREQUEST']._serialized_end=819
+  _globals['_CONDITIONING']._serialized_start=822
+  _globals['_CONDITIONING']._serialized_end=1095
+  _globals['_CONDITIONING_TENSORSENTRY']._serialized_start=1001
+  _globals['_CONDITIONING_TENSORSENTRY']._serialized_end=1068
+  _globals['_STAGESTATE']._serialized_start=1098
+  _globals['_STAGESTATE']._serialized_end=1724
+  _globals['_STAGESTATE_BASEENTRY']._serialized_start=1485
+  _globals['_STAGESTATE_BASEENTRY']._serialized_end=1528
+  _globals['_STAGESTATE_ADAPTERSENTRY']._serialized_start=1530
+  _globals['_STAGESTATE_ADAPTERSENTRY']._serialized_end=1577
+  _globals['_STAGESTATE_LOSTBASEENTRY']._serialized_start=1579
+  _globals['_STAGESTATE_LOSTBASEENTRY']._serialized_end=1626
+  _globals['_STAGESTATE_LOSTADAPTERSENTRY']._serialized_start=1628
+  _globals['_STAGESTATE_LOSTADAPTERSENTRY']._serialized_end=1679
+  _globals['_STAGESTATE_KEPTENTRY']._serialized_start=1681
+  _globals['_STAGESTATE_KEPTENTRY']._serialized_end=1724
+  _globals['_DESCRIBEREQUEST']._serialized_start=1726
+  _globals['_DESCRIBEREQUEST']._serialized_end=1781
+  _globals['_DESCRIPTION']._serialized_start=1784
+  _globals['_DESCRIPTION']._serialized_end=2106
+  _globals['_DESCRIPTION_DIGESTSENTRY']._serialized_start=2060
+  _globals['_DESCRIPTION_DIGESTSENTRY']._serialized_end=2106
+  _globals['_SHAREDPART']._serialized_start=2108
+  _globals['_SHAREDPART']._serialized_end=2196
+  _globals['_UPLOADRESPONSE']._serialized_start=2198
+  _globals['_UPLOADRESPONSE']._serialized_end=2229
+  _globals['_SYNCRESPONSE']._serialized_start=2231
+  _globals['_SYNCRESPONSE']._serialized_end=2262
+  _globals['_ENCODER']._serialized_start=2265
+  _globals['_ENCODER']._serialized_end=2461
+  _globals['_DENOISER']._serialized_start=2464
+  _globals['_DENOISER']._serialized_end=2966
 # @@protoc_insertion_point(module_scope)

@@ -137,6 +137,27 @@ class WeightsKey(google.protobuf.message.Message):
 global___WeightsKey = WeightsKey
 
 @typing.final
+class StageDigestsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def weights(self) -> global___WeightsKey: ...
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        weights: global___WeightsKey | None = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["weights", b"weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["names", b"names", "weights", b"weights"]) -> None: ...
+
+global___StageDigestsRequest = StageDigestsRequest
+
+@typing.final
 class Conditioning(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

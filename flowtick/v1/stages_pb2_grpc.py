@@ -6,6 +6,7 @@ import warnings
 from flowtick.v1 import event_pb2 as flowtick_dot_v1_dot_event__pb2
 from flowtick.v1 import gateway_pb2 as flowtick_dot_v1_dot_gateway__pb2
 from flowtick.v1 import stages_pb2 as flowtick_dot_v1_dot_stages__pb2
+from flowtick.v1 import status_pb2 as flowtick_dot_v1_dot_status__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 GRPC_GENERATED_VERSION = '1.66.2'
@@ -238,6 +239,11 @@ class DenoiserStub(object):
                 request_serializer=flowtick_dot_v1_dot_stages__pb2.SharedPart.SerializeToString,
                 response_deserializer=flowtick_dot_v1_dot_stages__pb2.UploadResponse.FromString,
                 _registered_method=True)
+        self.GetDigests = channel.unary_unary(
+                '/flowtick.v1.Denoiser/GetDigests',
+                request_serializer=flowtick_dot_v1_dot_stages__pb2.StageDigestsRequest.SerializeToString,
+                response_deserializer=flowtick_dot_v1_dot_status__pb2.Digests.FromString,
+                _registered_method=True)
         self.Sync = channel.unary_unary(
                 '/flowtick.v1.Denoiser/Sync',
                 request_serializer=flowtick_dot_v1_dot_stages__pb2.StageState.SerializeToString,
@@ -288,6 +294,12 @@ class DenoiserServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetDigests(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Sync(self, request, context):
         """Lets the affected jobs finish, then takes on the state; or names the uploads that it still needs.
         """
@@ -327,6 +339,11 @@ def add_DenoiserServicer_to_server(servicer, server):
                     servicer.ReadShared,
                     request_deserializer=flowtick_dot_v1_dot_stages__pb2.SharedPart.FromString,
                     response_serializer=flowtick_dot_v1_dot_stages__pb2.UploadResponse.SerializeToString,
+            ),
+            'GetDigests': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDigests,
+                    request_deserializer=flowtick_dot_v1_dot_stages__pb2.StageDigestsRequest.FromString,
+                    response_serializer=flowtick_dot_v1_dot_status__pb2.Digests.SerializeToString,
             ),
             'Sync': grpc.unary_unary_rpc_method_handler(
                     servicer.Sync,
@@ -496,6 +513,33 @@ class Denoiser(object):
             '/flowtick.v1.Denoiser/ReadShared',
             flowtick_dot_v1_dot_stages__pb2.SharedPart.SerializeToString,
             flowtick_dot_v1_dot_stages__pb2.UploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDigests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/flowtick.v1.Denoiser/GetDigests',
+            flowtick_dot_v1_dot_stages__pb2.StageDigestsRequest.SerializeToString,
+            flowtick_dot_v1_dot_status__pb2.Digests.FromString,
             options,
             channel_credentials,
             insecure,

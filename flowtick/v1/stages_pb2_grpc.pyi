@@ -8,6 +8,7 @@ import collections.abc
 import flowtick.v1.event_pb2
 import flowtick.v1.gateway_pb2
 import flowtick.v1.stages_pb2
+import flowtick.v1.status_pb2
 import google.protobuf.empty_pb2
 import grpc
 import grpc.aio
@@ -131,6 +132,11 @@ class DenoiserStub:
     ]
     """Upload, for a denoiser that can read the gateway's file of the update."""
 
+    GetDigests: grpc.UnaryUnaryMultiCallable[
+        flowtick.v1.stages_pb2.StageDigestsRequest,
+        flowtick.v1.status_pb2.Digests,
+    ]
+
     Sync: grpc.UnaryUnaryMultiCallable[
         flowtick.v1.stages_pb2.StageState,
         flowtick.v1.stages_pb2.SyncResponse,
@@ -171,6 +177,11 @@ class DenoiserAsyncStub:
         flowtick.v1.stages_pb2.UploadResponse,
     ]
     """Upload, for a denoiser that can read the gateway's file of the update."""
+
+    GetDigests: grpc.aio.UnaryUnaryMultiCallable[
+        flowtick.v1.stages_pb2.StageDigestsRequest,
+        flowtick.v1.status_pb2.Digests,
+    ]
 
     Sync: grpc.aio.UnaryUnaryMultiCallable[
         flowtick.v1.stages_pb2.StageState,
@@ -224,6 +235,13 @@ class DenoiserServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[flowtick.v1.stages_pb2.UploadResponse, collections.abc.Awaitable[flowtick.v1.stages_pb2.UploadResponse]]:
         """Upload, for a denoiser that can read the gateway's file of the update."""
+
+    @abc.abstractmethod
+    def GetDigests(
+        self,
+        request: flowtick.v1.stages_pb2.StageDigestsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[flowtick.v1.status_pb2.Digests, collections.abc.Awaitable[flowtick.v1.status_pb2.Digests]]: ...
 
     @abc.abstractmethod
     def Sync(

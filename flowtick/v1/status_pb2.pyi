@@ -274,6 +274,22 @@ class Numerics(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class StructureEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     EXACT_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
@@ -282,6 +298,7 @@ class Numerics(google.protobuf.message.Message):
     THREADS_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     FALLBACKS_FIELD_NUMBER: builtins.int
+    STRUCTURE_FIELD_NUMBER: builtins.int
     exact: builtins.bool
     """False under --no-exact, when a result may depend on the other requests in its tick."""
     dtype: builtins.str
@@ -293,10 +310,16 @@ class Numerics(google.protobuf.message.Message):
     threads: builtins.int
     """The CPU threads, if the bits depend on them; otherwise 0."""
     digest: builtins.str
-    """Of the kernels' results on fixed inputs."""
+    """Of the forward pass's source, and of the kernels' results on fixed inputs. Two transformers may have one each."""
     @property
     def fallbacks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Each slower way that the kernels had to take when the denoiser started, and why."""
+
+    @property
+    def structure(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The model's structure: each value of its config that is not the default, as "transformer.config.num_layers", and
+        each way in which --patch changed it, with a digest, by the first module that has that change.
+        """
 
     def __init__(
         self,
@@ -309,10 +332,69 @@ class Numerics(google.protobuf.message.Message):
         threads: builtins.int = ...,
         digest: builtins.str = ...,
         fallbacks: collections.abc.Iterable[builtins.str] | None = ...,
+        structure: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attention", b"attention", "device", b"device", "digest", b"digest", "dtype", b"dtype", "exact", b"exact", "fallbacks", b"fallbacks", "kernels", b"kernels", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attention", b"attention", "device", b"device", "digest", b"digest", "dtype", b"dtype", "exact", b"exact", "fallbacks", b"fallbacks", "kernels", b"kernels", "structure", b"structure", "threads", b"threads"]) -> None: ...
 
 global___Numerics = Numerics
+
+@typing.final
+class Digests(google.protobuf.message.Message):
+    """Of weights in the served dtype. A name starts with that of its transformer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class TensorsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class ScalingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    TENSORS_FIELD_NUMBER: builtins.int
+    SCALINGS_FIELD_NUMBER: builtins.int
+    @property
+    def tensors(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """By the name of a tensor; or of a layer, for both factors of its LoRA."""
+
+    @property
+    def scalings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """What each layer's LoRA is multiplied by."""
+
+    def __init__(
+        self,
+        *,
+        tensors: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        scalings: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["scalings", b"scalings", "tensors", b"tensors"]) -> None: ...
+
+global___Digests = Digests
 
 @typing.final
 class Frames(google.protobuf.message.Message):

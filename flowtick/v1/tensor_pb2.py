@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66lowtick/v1/tensor.proto\x12\x0b\x66lowtick.v1\"8\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"R\n\x0bTensorChunk\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.flowtick.v1.TensorSpec\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"Y\n\x07KVCache\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.flowtick.v1.Tensor\x12)\n\x08metadata\x18\x02 \x01(\x0b\x32\x17.flowtick.v1.KVMetadata\"k\n\nKVMetadata\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07weights\x18\x02 \x01(\t\x12\'\n\x08\x62ranches\x18\x03 \x03(\x0b\x32\x15.flowtick.v1.KVBranch\x12\x0e\n\x06images\x18\x04 \x01(\x05\":\n\x08KVBranch\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\x05\x12\x10\n\x08position\x18\x03 \x01(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66lowtick/v1/tensor.proto\x12\x0b\x66lowtick.v1\"8\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"R\n\x0bTensorChunk\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.flowtick.v1.TensorSpec\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"Y\n\x07KVCache\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.flowtick.v1.Tensor\x12)\n\x08metadata\x18\x02 \x01(\x0b\x32\x17.flowtick.v1.KVMetadata\"\x86\x01\n\nKVMetadata\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07weights\x18\x02 \x01(\t\x12\'\n\x08\x62ranches\x18\x03 \x03(\x0b\x32\x15.flowtick.v1.KVBranch\x12\x0e\n\x06images\x18\x04 \x01(\x05\x12\x19\n\x11thought_token_ids\x18\x05 \x03(\x05\":\n\x08KVBranch\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\x05\x12\x10\n\x08position\x18\x03 \x01(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,8 +39,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TENSORCHUNK']._serialized_end=235
   _globals['_KVCACHE']._serialized_start=237
   _globals['_KVCACHE']._serialized_end=326
-  _globals['_KVMETADATA']._serialized_start=328
-  _globals['_KVMETADATA']._serialized_end=435
-  _globals['_KVBRANCH']._serialized_start=437
-  _globals['_KVBRANCH']._serialized_end=495
+  _globals['_KVMETADATA']._serialized_start=329
+  _globals['_KVMETADATA']._serialized_end=463
+  _globals['_KVBRANCH']._serialized_start=465
+  _globals['_KVBRANCH']._serialized_end=523
 # @@protoc_insertion_point(module_scope)

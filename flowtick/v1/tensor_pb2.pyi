@@ -121,6 +121,7 @@ class KVMetadata(google.protobuf.message.Message):
     WEIGHTS_FIELD_NUMBER: builtins.int
     BRANCHES_FIELD_NUMBER: builtins.int
     IMAGES_FIELD_NUMBER: builtins.int
+    THOUGHT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     fingerprint: builtins.str
     """The checkpoint's, as in Capabilities."""
     weights: builtins.str
@@ -129,6 +130,10 @@ class KVMetadata(google.protobuf.message.Message):
     """How many input images the prompt had."""
     @property
     def branches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KVBranch]: ...
+    @property
+    def thought_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The tokens that follow the prompt in the first branch: a thought, and what closes it."""
+
     def __init__(
         self,
         *,
@@ -136,8 +141,9 @@ class KVMetadata(google.protobuf.message.Message):
         weights: builtins.str = ...,
         branches: collections.abc.Iterable[global___KVBranch] | None = ...,
         images: builtins.int = ...,
+        thought_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["branches", b"branches", "fingerprint", b"fingerprint", "images", b"images", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["branches", b"branches", "fingerprint", b"fingerprint", "images", b"images", "thought_token_ids", b"thought_token_ids", "weights", b"weights"]) -> None: ...
 
 global___KVMetadata = KVMetadata
 

@@ -143,6 +143,7 @@ class Updates:
         header = await self._header("update_weights", upload)
         if header.name or header.HasField("lora"):
             raise invalid("name", "a name and a LoRA config belong to an adapter; call LoadAdapter, or leave them out")
+        _check_base_transformer(header, await self._denoisers.capabilities())
         self._check_none_paused()
         added = await self._add(header, upload)
         version = added.weights_version
@@ -343,16 +344,25 @@ class Updates:
 def _check_transformer(header: pb.WeightsHeader, capabilities: pb.Capabilities) -> None:
     """The two files of a Wan 2.2 LoRA have the same keys, and each fits both transformers."""
     keys = [spec.name for spec in header.tensors]
-    has_two = "boundary_ratio" in capabilities.parameters
     if header.lora.transformer:
         adapter_keys.check_transformer(header.lora.transformer, keys)
-    elif has_two and not any(map(adapter_keys.owner, keys)):
+    elif adapter_keys.has_two(capabilities) and not any(map(adapter_keys.owner, keys)):
         raise invalid(
             "transformer",
             'this model has two transformers, and the adapter does not say which it is for; give "transformer" for a '
             'high-noise file or "transformer_2" for a low-noise one (--transformer of `flowtick adapter load`), or '
             "give a folder that holds both files",
         )
+
+
+def _check_base_transformer(header: pb.WeightsHeader, capabilities: pb.Capabilities) -> None:
+    """Either transformer's `state_dict()` fits the other."""
+    for spec in header.tensors if adapter_keys.has_two(capabilities) else ():
+        readings = adapter_keys.readings(spec.name)
+        if not (adapter_keys.owner(spec.name) or any(name.startswith(f"{adapter_keys.FIRST}.") for name in readings)):
+            problem = f"this model has two transformers, and {quote(spec.name)} does not say which it is for"
+            remedy = 'give "transformer" (high noise) or "transformer_2" (low noise), or start each name with that'
+            raise invalid("transformer", f"{problem}; {remedy}")
 
 
 async def _blocks(upload: Incoming) -> AsyncIterator[list[bytes]]:

@@ -12,7 +12,8 @@ import flowtick
 from denoise_svc.budgets import Budgets
 from flowtick import training
 from flowtick.device.placement import Placement
-from flowtick.nn import backend, kernels, offloading
+from flowtick.nn import kernels, numerics, offloading
+from flowtick.nn.architecture import Architecture
 from flowtick.nn.kernels.attention import LONG_SEQUENCE
 from flowtick.options import DenoiserOptions, ModelOptions
 from tests.support import fake_gpu
@@ -38,7 +39,7 @@ def served(request, tmp_path_factory):
 @pytest.fixture
 def probed():
     """Kernels that are chosen and probed anew, and that no later test gets."""
-    caches = kernels.choose, backend._digest
+    caches = kernels.choose, numerics._kernels_digest
     for cache in caches:
         cache.cache_clear()
     yield
@@ -73,6 +74,7 @@ def test_after_the_warm_up_no_step_waits_or_builds_and_the_trainer_gets_the_same
     gpu.built.clear()
     local, policy = served.serve(BF16, device=DEVICE), served.policy(BF16)
     assert local.capabilities.numerics.kernels == "triton"
+    assert served.family.pipeline or local.denoiser.rank.bound.architecture
     local.load_adapter("a", policy)
     side = local.capabilities.size_multiple
     other_shape = {"width": 5 * side} if "width" in served.plain else {"image": random_image(70, 26)}
@@ -103,21 +105,15 @@ def test_after_the_warm_up_no_step_waits_or_builds_and_the_trainer_gets_the_same
 def test_prompts_of_any_lengths_and_images_of_any_sizes_share_one_pass(served):
     if served.family.pipeline:
         pytest.skip("a user's own model takes one sample at a time")
-    local, calls = served.serve(BF16, device=DEVICE), []
-    blocks = next(
-        child
-        for child in local.denoiser.model.parts["transformer"].children()
-        if isinstance(child, torch.nn.ModuleList)
-    )
-    blocks[0].register_forward_pre_hook(lambda _, given: calls.append(len(given)))
-    local.tick([local.start("rollout", **served.plain | WINDOW)])
+    local = served.serve(BF16, device=DEVICE)
     other_shape = (
         {"height": 2 * served.plain["height"]} if "height" in served.plain else {"image": random_image(70, 26)}
     )
     requests = served.guided, served.plain | {"prompt": LONGER, "max_sequence_length": 200} | other_shape
-    local.tick([local.start("rollout", **request | WINDOW) for request in requests])
-    alone, together = calls
-    assert together == alone
+    started = [local.start("rollout", **request | WINDOW) for request in requests]
+    with mock.patch.object(Architecture, "run", autospec=True, side_effect=Architecture.run) as run:
+        local.tick(started)
+    assert run.call_count == 1 and len(run.call_args.args[0].samples) > 1
 
 
 def test_long_sequences_go_to_cudnn_on_plans_that_the_warm_up_built(gpu, monkeypatch):
@@ -249,12 +245,17 @@ def test_a_sample_whose_branches_do_not_fit_together_takes_them_in_turn():
     local, request = Local("demo", BF16, device=DEVICE), {"prompt": "a red circle", "negative_prompt": "", **WINDOW}
     expected = local.rollout(**request)
 
-    def room_for_one(_, given):
-        if len(given[1]) > 16:
-            raise torch.OutOfMemoryError
+    refusals = []
 
-    local.denoiser.model.parts["transformer"].transformer_blocks[0].register_forward_pre_hook(room_for_one)
-    assert_same_bits(local.rollout(**request), expected)
+    def room_for_one(architecture, _run=Architecture.run):
+        if len(architecture.samples) > 1:
+            refusals.append(architecture)
+            raise torch.OutOfMemoryError
+        return _run(architecture)
+
+    with mock.patch.object(Architecture, "run", room_for_one):
+        assert_same_bits(local.rollout(**request), expected)
+    assert refusals
 
 
 def test_an_idle_denoiser_follows_the_memory_that_a_trainer_takes_and_frees(gpu, monkeypatch):
@@ -272,6 +273,8 @@ def test_an_idle_denoiser_follows_the_memory_that_a_trainer_takes_and_frees(gpu,
 
 def test_sensenova_generates_an_image_without_waiting(gpu):
     driver = Driver(MODEL, BF16, DEVICE)
-    state = driver.start(**CASES["edit_three_branches"].keywords | {"extra_args": {"cfg_norm": "global"}})
+    request = CASES["edit_three_branches"].keywords | {"extra_args": {"cfg_norm": "global"}}
+    driver.finish([driver.start(**request)])  # it has no warm-up, so its first request builds the kernels
+    state = driver.start(**request)
     with nothing_waits_or_builds(gpu):
         assert driver.finish([state])[0].tensors["pixels"].is_cuda

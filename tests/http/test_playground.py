@@ -325,7 +325,7 @@ def test_a_clip_plays_and_saves_and_the_labels_say_what_ran(tab, wan):
 
     choose_mode(page, "Rollout")
     expect(control(page, "solver").locator(":checked")).to_have_text("euler")
-    version = client.update_weights({"proj_out.bias": np.zeros(16, np.float32)})
+    version = client.update_weights({"transformer.proj_out.bias": np.zeros(16, np.float32)})
     expect(page.locator("#pipeline")).to_contain_text(f"weights updated at version {version}")
     assert len(run(page)) == 2
     expect(page.locator("#runs video").first).to_have_js_property("videoWidth", 48)

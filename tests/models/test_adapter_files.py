@@ -256,13 +256,15 @@ def test_a_whole_state_dict_is_refused_by_both_calls_with_a_split_that_works():
     shapes = {name: tuple(tensor.shape) for name, tensor in Layers().state_dict().items()}
     for call in (
         lambda weights: merged(weights, alpha=6),
-        lambda weights: adapters.read_base_by_shapes(weights, shapes),
+        lambda weights: adapters.read_base(weights, {"transformer": shapes}),
     ):
         with refused("weights", 'give load_adapter the tensors whose names contain "lora_"'):
             call(state)
     lora = {name: tensor for name, tensor in state.items() if "lora_" in name}
     assert_same_function(merged(lora, alpha=6), model)
-    base = adapters.read_base_by_shapes({name: state[name] for name in state.keys() - lora.keys()}, shapes)
+    base = adapters.read_base({name: state[name] for name in state.keys() - lora.keys()}, {"transformer": shapes})[
+        "transformer"
+    ]
     torch.testing.assert_close(base, dict(Layers().state_dict()))
 
 
@@ -313,7 +315,7 @@ def test_a_lora_in_fp8_generates_what_stock_generates_with_it(stock_demo, tmp_pa
 def test_a_refusal_names_the_format_or_the_text_encoder(key, cause):
     weights = {"lycoris_first.alpha": torch.tensor(1.0), key: torch.ones(2, 2)}
     with refused("weights", cause):
-        adapters.read_adapter_by_shapes(weights, pb.LoraConfig(), SHAPES)
+        adapters.read_adapter(weights, pb.LoraConfig(), {"transformer": Layers()})
 
 
 def test_an_update_reads_the_file_that_stock_would_and_refuses_scaled_fp8(tmp_path):
@@ -323,7 +325,9 @@ def test_an_update_reads_the_file_that_stock_would_and_refuses_scaled_fp8(tmp_pa
     torch.testing.assert_close(received(uploads.base(file.parent)), clean, rtol=0, atol=0)
     edit(file, to_scaled_fp8)
     with refused("weights", "quantised"):
-        adapters.read_base_by_shapes(received(uploads.base(file.parent)), {name: x.shape for name, x in clean.items()})
+        adapters.read_base(
+            received(uploads.base(file.parent)), {"transformer": {name: x.shape for name, x in clean.items()}}
+        )
 
 
 @settings(max_examples=60)

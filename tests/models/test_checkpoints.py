@@ -16,7 +16,7 @@ import flowtick
 from flowtick.checkpoint import accounting, parts
 from flowtick.models import registry
 from flowtick.models.qwen_image import QwenImage
-from flowtick.models.sensenova import source
+from flowtick.models.sensenova import model as sensenova
 from tests.support.checkpoint_copies import CPU, FLUX, READERS, Copy, write_originals
 from tests.support.checks import refused
 from tests.support.driver import Driver
@@ -184,8 +184,14 @@ def test_a_spoilt_sensenova_gives_the_clean_files_weights_or_an_error(originals,
         clean = read(copy.file)
         spoil(copy.file, *fault)
         try:
-            files = source.Source(copy.checkpoint(), CPU)
+            checkpoint = copy.checkpoint()
+            decoder = sensenova.SenseNovaModel.empty(checkpoint)
+            with torch.device("meta"):
+                tower = sensenova.vision_tower(checkpoint.plain_shapes(), "vision_model")
         except flowtick.Error as error:
             assert error.field == "model" and fault[0] != "stray file"
         else:
-            torch.testing.assert_close({name: files.tensor(name) for name in clean}, clean, rtol=0, atol=0)
+            loaded = {}
+            for prefix, module in (("", decoder), ("vision_model", tower)):
+                loaded |= sensenova.fill(module, checkpoint, prefix, CPU.device, CPU.dtype).named_parameters(prefix)
+            torch.testing.assert_close(loaded, clean, rtol=0, atol=0, check_dtype=False)

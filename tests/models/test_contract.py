@@ -6,14 +6,18 @@ import numpy as np
 import pytest
 import torch
 from diffusers.utils import set_weights_and_activate_adapters
-from peft import LoraConfig, get_peft_model_state_dict
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 
 import flowtick
 from denoise_svc import files
 from flowtick import training
+from flowtick.models.sensenova import SenseNovaModel
 from flowtick.protocol.parameters import NEGATIVE, TABLE, Role, conditioning_names
+from tests.data.sensenova.token_head import write_u1
 from tests.support.checks import assert_same_bits, grey_levels_apart, refused
 from tests.support.families import FAMILIES, Served, random_image
+from tests.support.local import Local
+from tests.support.sensenova_cases import CASES, MODEL
 from tools import reference, stock_rollout
 
 LONGER = "a large yellow triangle near the top edge"
@@ -153,6 +157,44 @@ def test_the_drift_is_zero_with_gradients_on_in_any_batch(served, dtype):
     assert training.drift(policy, batch[:3], size=2) == 0.0
 
 
+@pytest.mark.parametrize(
+    ("release", "dtype", "options"),
+    [
+        ("U1.5", torch.bfloat16, {}),
+        ("U1.5", torch.float16, {}),
+        ("U1.5", torch.float32, {}),
+        ("U1.5", torch.float32, {"eager": True}),
+        ("U1", torch.bfloat16, {}),
+    ],
+    ids=str,
+)
+def test_sensenovas_drift_is_zero_with_thoughts_edits_and_any_guidance(release, dtype, options, tmp_path):
+    folder = MODEL if release == "U1.5" else write_u1(tmp_path / "model")
+    local = Local(folder, dtype, **options)
+    torch.manual_seed(0)
+    lora = LoraConfig(r=3, lora_alpha=5, target_modules="all-linear", init_lora_weights=False)
+    policy = get_peft_model(SenseNovaModel.from_pretrained(folder, dtype), lora)
+    local.load_adapter("a", policy)
+    requests = [
+        CASES["plain"].keywords | {"prompt": "a red sign, " * 150, "extra_args": {"cfg_norm": "cfg_zero_star"}},
+        CASES["plain"].keywords | {"extra_args": {"cfg_norm": "global", "cfg_interval": [0.1, 1]}},
+        CASES["think_closed"].keywords | {"temperature": 0.8, "max_tokens": 6, "num_outputs_per_prompt": 2},
+        CASES["edit_three_branches"].keywords | {"resolution": 64},
+    ]
+    shared = {"height": 64, "width": 96, "sde_steps": [0, 2], "num_inference_steps": 4}
+    started = [local.start("rollout", **one | shared | {"adapter": "a"}) for one in requests]
+    *adapted, plain = local.finish([*started, local.start("rollout", **requests[2] | shared)])
+    batch = training.collate(adapted)
+    batch = batch[torch.randperm(len(batch))]
+    log_probs = training.log_prob(policy, batch)
+    assert torch.equal(log_probs, batch.log_probs) and training.drift(policy, batch[:3], size=2) == 0.0
+    log_probs.sum().backward()
+    moved = [name for name, weight in policy.named_parameters() if weight.grad is not None and weight.grad.any()]
+    assert any(".mlp." in name for name in moved) and any(".mlp_mot_gen." in name for name in moved)
+    with policy.disable_adapter():
+        assert training.drift(policy, plain) == 0.0 < training.drift(policy, batch[:2])
+
+
 def test_an_update_of_the_base_weights_equals_stock_on_them_and_can_be_undone(served):
     keywords, model = served.plain | WINDOW | {"seed": 0}, served.base()
     before = served.local.rollout(**keywords)
@@ -194,6 +236,11 @@ def test_decoding_a_results_latents_gives_its_pixels(any_served):
     result = any_served.local.rollout(**any_served.plain, **WINDOW, seeds=[0, 1], outputs=["latents", "pixels"])
     size = {name: result.parameters[name] for name in ("height", "width")}
     assert np.array_equal(any_served.local.decode(result.latents, **size).pixels, result.pixels)
+
+
+def test_a_stock_model_has_no_modification_and_so_runs_our_forward_pass(any_served):
+    bound = any_served.local.denoiser.rank.bound
+    assert bound.structure.changes == {} and bound.architecture is any_served.local.denoiser.model.architecture
 
 
 def test_what_a_family_does_not_advertise_is_refused_by_name(any_served):

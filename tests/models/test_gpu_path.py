@@ -94,7 +94,7 @@ def test_tiling_depends_on_the_size_and_the_flag_alone(stock_demo):
 @pytest.mark.parametrize("offload", [False, True])
 def test_a_step_never_waits_for_the_gpu(offload):
     local = Local("demo", torch.bfloat16, device="cuda:0", offload_modulation=offload)
-    assert local.capabilities.numerics.kernels == "triton" and local.denoiser.network.backend.kernels.batch_invariant
+    assert local.capabilities.numerics.kernels == "triton" and local.denoiser.rank.bound.ops.kernels.batch_invariant
     started = local.start("rollout", **GUIDED), local.start("rollout", **GUIDED, width=112)
     torch.cuda.set_sync_debug_mode("error")
     try:

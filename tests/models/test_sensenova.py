@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from flowtick.client.request import build
 from flowtick.errors import Error
+from flowtick.models.sensenova import pixels
+from flowtick.models.sensenova.transformer import SenseNovaTransformer
 from flowtick.nn.kv_cache import PART_TOKENS
 from flowtick.options import Limits
 from gateway.admission import admit
@@ -55,13 +57,10 @@ def test_result_is_bit_identical_alone_and_in_a_batch(drivers, model):
         assert_identical(drivers[model].run(**keywords), batched)
 
 
-def test_deterministic_bf16_is_independent_of_the_batch_and_near_fp32(driver):
-    bf16 = Driver(MODEL, torch.bfloat16, deterministic=True)
+def test_bf16_is_independent_of_the_batch_and_near_fp32(driver):
+    bf16 = Driver(MODEL, torch.bfloat16)
     requests = [PLAIN | {"num_outputs_per_prompt": 2}, TEXT]
-    rows = []
-    bf16.denoiser.network.denoiser.blocks[0].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     batched = bf16.together(requests)
-    assert set(rows) == {6}
     for keywords, state in zip(requests, batched, strict=True):
         assert_identical(bf16.run(**keywords), state)
     exact = driver.run(**requests[0]).tensors["pixels"]
@@ -85,7 +84,7 @@ def test_an_output_of_a_group_is_the_image_of_its_seed(driver):
 )
 def test_a_thought_is_cached_without_its_turn_end_before_the_image(driver, keywords, reason):
     state = driver.undecoded(**keywords)
-    written = len(state.context.writer.tokens) + len(driver.denoiser.network.tokenizer.encode("\n\n<img>"))
+    written = len(state.context.writer.tokens) + len(driver.denoiser.tokenizer.encode("\n\n<img>"))
     assert state.finish_reason == reason
     assert state.context.full.length == len(state.job.conditioning["prompt_embeds"][0]) + written
     assert driver.finish([state])[0].tensors["pixels"].shape == (1, 64, 96, 3)
@@ -126,30 +125,29 @@ def test_sampling_follows_the_seed_and_not_the_global_generator(driver):
     assert texts[0] == texts[1] != texts[2]
 
 
-def test_a_step_that_raises_can_run_again_with_the_same_result(driver):
+def test_a_step_that_raises_can_run_again_with_the_same_result(driver, monkeypatch):
     keywords = THINK | {"temperature": 0.5, "max_tokens": 6, "output_type": "latent", "num_outputs_per_prompt": 2}
     expected, countdown = driver.run(**keywords), 0
 
-    def fail(*_):
-        nonlocal countdown
-        if (countdown := countdown - 1) == 0:
-            raise RuntimeError("a fault")
+    def failing(function):
+        def call(*arguments):
+            nonlocal countdown
+            result = function(*arguments)
+            if (countdown := countdown - 1) == 0:
+                raise RuntimeError("a fault")
+            return result
 
-    hooks = [
-        module.register_forward_hook(fail)
-        for module in (driver.denoiser.network.reader.norm, driver.denoiser.network.pixel_head)
-    ]
-    try:
-        # Every tick of two requests fails at this call, if it has so many. The runner then tries each alone.
-        for failing_call in range(1, 9):
-            states, countdown = [driver.start(**keywords) for _ in range(2)], failing_call
-            while driver.tick(states):
-                countdown = failing_call
-            for state in driver.finish(states):
-                assert_identical(state, expected)
-    finally:
-        for hook in hooks:
-            hook.remove()
+        return call
+
+    monkeypatch.setattr(SenseNovaTransformer, "decode", failing(SenseNovaTransformer.decode))
+    monkeypatch.setattr(pixels, "predicted", failing(pixels.predicted))
+    # Every tick of two requests fails at this call, if it has so many. The runner then tries each alone.
+    for failing_call in range(1, 9):
+        states, countdown = [driver.start(**keywords) for _ in range(2)], failing_call
+        while driver.tick(states):
+            countdown = failing_call
+        for state in driver.finish(states):
+            assert_identical(state, expected)
 
 
 def test_two_halves_equal_the_whole(driver):

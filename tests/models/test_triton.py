@@ -57,12 +57,12 @@ class Recorded(TritonKernels):
         options, signature, constants, attributes = kernel._pack_args(backend, keywords, bound, specialization, options)
         self.builds[kernel.__name__, str(specialization)] = ASTSource(kernel, signature, constants, attributes), options
 
-    def launch(self, kernel, programs, *arguments, **constants):
+    def launch(self, kernel, programs, arguments, constants):
         class Launcher:
             def __getitem__(_, grid):
                 return lambda *arguments, **keywords: self.kernel_call(kernel, arguments, keywords)
 
-        super().launch(Launcher(), programs, *arguments, **constants)
+        super().launch(Launcher(), programs, arguments, constants)
 
 
 def call_at_the_published_width(kernels, tokens, timesteps):
@@ -116,7 +116,7 @@ def test_a_launch_is_on_the_kernels_own_gpu_whichever_is_current(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
     kernel = {(1,): lambda **_: launched_on.extend(current)}
-    TritonKernels(torch.device("cuda:1"), attention.Attention(), True).launch(kernel, (1,))
+    TritonKernels(torch.device("cuda:1"), attention.Attention(), True).launch(kernel, (1,), (), {})
     assert (launched_on, current) == ([1], [0])
 
 
@@ -144,9 +144,9 @@ def test_a_first_call_is_checked_at_both_ends_in_a_fraction_of_its_memory():
         wrong = right.clone()
         wrong[token] = 0
         with pytest.raises(flowtick.Error, match="activate is"):
-            kernels.check("activate", wrong, x, None, kind="silu")
+            kernels.check(("activate",), wrong, x, None, kind="silu")
     with Largest() as largest:
-        kernels.check("activate", right, x, None, kind="silu")
+        kernels.check(("activate",), right, x, None, kind="silu")
         kernels.check_backward("activate", right, [x, None], {"kind": "silu"})
     assert len(kernels._checked) == 2 and 0 < largest.bytes < x.nbytes / 10
 

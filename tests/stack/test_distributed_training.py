@@ -4,16 +4,16 @@ import pytest
 
 import flowtick
 from tests.support import forks, ranks
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, SENSENOVA
 from tests.support.trainer import LAYOUTS, UPDATES
 from tools import random_model
 
-OTHERS = [name for name, family in FAMILIES.items() if not family.variant and name != "qwen_image"]
+OTHERS = [name for name, family in FAMILIES.items() if not family.variant and name != "qwen_image"] + ["sensenova"]
 
 
 @pytest.mark.parametrize("name", ["qwen_image", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
 def test_two_ranks_recompute_every_log_prob_to_the_bit_after_each_update(name, tmp_path):
-    family = FAMILIES[name]
+    family = FAMILIES.get(name, SENSENOVA)
     folder = family.write(tmp_path / "model")
     with forks.serve(folder, pipeline=family.pipeline, dtype="bfloat16", device="cpu") as stack:
         first, second = ranks.run("tests.support.trainer", stack.address, folder, name)
@@ -25,6 +25,26 @@ def test_two_ranks_recompute_every_log_prob_to_the_bit_after_each_update(name, t
             assert found["gaps"] == [0] * 2 * UPDATES and min(found["stale"]) > 0, layout
             assert found["versions"] == first[layout]["versions"] == sorted(set(found["versions"]))
             assert found["gradient_error"] < 0.02, layout
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-4), pytest.param("bfloat16", 0.1, marks=pytest.mark.slow)]
+)
+def test_two_fsdp2_ranks_train_a_custom_processor_and_norms_under_the_patch_with_the_models_own_gradients(
+    dtype, tolerance
+):
+    """The model's own forward runs in fp32 either way."""
+    with forks.serve(patch="tests.support.modifications:damp_attention", dtype=dtype, device="cpu") as stack:
+        for report in ranks.run("tests.support.patched_trainer", stack.address):
+            assert report["drifts"] == [0] * 3 and min(report["stale"]) > 0 and report["norm_moved"], report
+            assert report["gradient_error"] < tolerance
+
+
+def test_without_the_patch_the_same_trainer_stops_on_every_rank_and_names_the_processor(stack, client):
+    version = client.status().weights_version
+    for report in ranks.run("tests.support.patched_trainer", stack.address):
+        assert "transformer_blocks.0.attn has processor=Damped" in report and "--patch" in report
+    assert client.status().weights_version == version
 
 
 @pytest.mark.slow

@@ -28,8 +28,9 @@ if part == "hangs":
 results.Book(file, "small").write(part, {"pid": os.getpid()})
 """
 SUPERVISOR = """
-import pathlib, sys
+import pathlib, signal, sys
 from benchmarks.gpu import results, supervisor
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it as ignored
 book = results.Book(pathlib.Path(sys.argv[2]), "small")
 supervisor.run([sys.executable, "-c", *sys.argv[1:]], ["hangs"], book, 600, 600)
 """

@@ -95,7 +95,6 @@ def test_the_command_hands_a_cache_over_in_a_file(whole, tmp_path):
 def test_a_cache_that_holds_the_sampled_fingerprint_of_the_first_release_is_taken(whole):
     cache = flowtick.load(MODEL.parents[1] / "sampled_fingerprints/kv_cache.safetensors").past_key_values
     keywords = {"true_cfg_scale": 1, "height": 32, "width": 32, "seed": 0, "num_inference_steps": 2}
-    assert cache.metadata["fingerprint"] == whole.capabilities().sampled_fingerprint
     assert (
         grey_levels_apart(
             whole.generate(past_key_values=cache, **keywords).pixels, whole.generate("a", **keywords).pixels

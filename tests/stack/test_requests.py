@@ -169,7 +169,7 @@ def test_a_stream_gives_progress_and_previews_and_then_the_result(client):
 @pytest.mark.parametrize("method", ["generate", "rollout"])
 def test_a_png_carries_the_settings_that_reproduce_it(client, method):
     result = getattr(client, method)(
-        "红色 <b>circle</b>\n🎈", num_inference_steps=3, num_outputs_per_prompt=2, output_type="png"
+        "红色 <b>circle</b>\n🎈", num_inference_steps=3, num_outputs_per_prompt=2, output_type="png", metadata=True
     )
     settings = json.loads(result.images[1].text["flowtick"])
     again = getattr(client, settings["method"])(**settings["parameters"])

@@ -7,6 +7,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 
 import flowtick
 from flowtick import sde, training
+from flowtick.models.sensenova import SenseNovaModel
 from tests.support import forks
 from tests.support.checks import assert_same_bits, refused
 from tests.support.sensenova_cases import CASES, MODEL
@@ -80,8 +81,23 @@ def test_one_rollout_trains_text_and_image_generation_through_a_lora(client, pol
     (training.log_prob(policy, batch, velocity).sum() + policy.text_log_probs(result).sum()).backward()
     moved = [name for name, weight in policy.named_parameters() if weight.grad is not None and weight.grad.any()]
     assert any("lm_head" in name for name in moved) and any("mlp_mot_gen" in name for name in moved)
-    with refused("velocity"):
+    with refused("model", "SenseNovaModel.*velocity="):
         training.drift(policy, batch)
+
+
+def test_the_kits_gradient_is_the_plain_loops_and_a_modified_model_is_refused(client):
+    result, loop, model = client.rollout(**THINK), SenseNova(MODEL), SenseNovaModel.from_pretrained(MODEL)
+    batch = training.collate(result)
+    training.check(client, model, batch)
+    loop.step_log_probs(result).sum().backward()
+    training.log_prob(model, batch).sum().backward()
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and (expected := loop.get_parameter(name).grad) is not None:
+            assert (weight.grad - expected).norm() <= 1e-3 * expected.norm() + 1e-9, name
+    assert training.drift(model, batch, exact=False) == 0
+    model.language_model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None)
+    with refused("model", r"layers\.0\.mlp\.up_proj has a hook.*no forward pass but flowtick's"):
+        training.drift(model, batch)
 
 
 def test_a_whole_state_dict_updates_all_but_what_the_encoder_holds(client):

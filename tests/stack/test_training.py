@@ -215,8 +215,12 @@ def test_a_rollout_stored_by_the_first_release_still_trains(model):
 
 def test_a_push_that_fails_raises_the_stacks_error_and_one_without_ranks_needs_no_process_group(client, model):
     wider = type(model).from_config(model.config, in_channels=32)
-    with refused("weights", "img_in"):
+    with refused("model", "in_channels is 32"):
         training.push(client, wider)
+    broken = copy.deepcopy(model)
+    broken.img_in.weight.data[0, 0] = math.nan
+    with refused("weights", "img_in"):
+        training.push(client, broken)
     with refused("client", "rank 0"):
         training.push(None, model)
     policy = get_peft_model(copy.deepcopy(model), LoraConfig(target_modules=["to_q"]))

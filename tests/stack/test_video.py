@@ -54,7 +54,10 @@ def test_every_form_of_a_clip_shows_the_stock_pipelines_frames(client, wan):
     expected = [
         stock_rollout.generate(wan.stock, **keywords, generator=torch.Generator().manual_seed(seed)) for seed in (3, 4)
     ]
-    made = {kind: client.generate(**keywords, seeds=[3, 4], output_type=kind, fps=12) for kind in ("pil", "png", "mp4")}
+    made = {
+        kind: client.generate(**keywords, seeds=[3, 4], output_type=kind, fps=12, metadata=True)
+        for kind in ("pil", "png", "mp4")
+    }
     assert made["pil"].pixels.shape == (2, 9, 32, 48, 3) and grey_levels_apart(made["pil"].pixels, expected) <= 1
     assert np.array_equal(made["png"].pixels, made["pil"].pixels) and len(made["png"].png) == 18
     assert np.array_equal(made["pil"].images[1][8], made["pil"].pixels[1, 8])

@@ -92,8 +92,11 @@ def dense(changes, model):
                 matrix = update.up.float() @ update.down.float()
             else:
                 matrix = torch.kron(update.first.float(), update.second.float())
-            assert matrix.shape == model.get_submodule(layer).weight.shape
-            added[f"{layer}.weight"] += update.scaling * matrix
+            weight = model.get_submodule(layer).weight
+            assert matrix.shape == weight.flatten(1).shape
+            added[f"{layer}.weight"] += update.scaling * matrix.view(weight.shape)
+    for name, value in changes.replacements.items():
+        added[name] += value - model.get_parameter(name).detach()
     return added
 
 

@@ -5,19 +5,19 @@ import sys
 import torch
 
 from flowtick.device.placement import Placement
-from flowtick.models import calls
 from flowtick.models.qwen_image import QwenImage
+from flowtick.models.transformer import Transformer
 
 
 class Cramped(QwenImage):
     def load(self, names, placement):
         super().load(names, placement)
         if sys.argv[0].endswith("follower.py"):
-            calls.velocities = velocities
+            Transformer.velocities = velocities
             Placement.free_bytes = lambda _: 2**19
 
 
-def velocities(transformers, rows, _real=calls.velocities):
+def velocities(transformer, rows, _real=Transformer.velocities):
     if len(rows) > 4:
         torch.empty(2**60, dtype=torch.uint8)
-    return _real(transformers, rows)
+    return _real(transformer, rows)

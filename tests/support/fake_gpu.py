@@ -158,7 +158,7 @@ def preferred_blas_library(library=None):
     return LIBRARY[0]
 
 
-def launch(_, kernel, grid, *arguments, **constants):
+def launch(_, kernel, grid, arguments, constants):
     """Our C kernels stand in for Triton's, which tests/models/test_triton.py runs."""
     if any(isinstance(one, torch.Tensor) and not isinstance(one, OnGpu) for one in arguments):
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")

@@ -21,6 +21,7 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 
 from tests.support.local import Local
+from tests.support.sensenova_cases import MODEL
 from tools import authors, random_model
 from tools import random_families as made
 
@@ -141,6 +142,14 @@ FAMILIES = {
     "wan 2.1 with euler": Family(_of(made.wan, unipc=False), CLIP | {"num_frames": 1}, CFG, NO_CFG, variant=True),
     "a user's own": Family(_of(made.aura_flow), SMALL, CFG, NO_CFG, "examples.custom_model:AuraFlow"),
 }
+
+# diffusers has no pipeline for it, so it takes only the tests that need none.
+SENSENOVA = Family(
+    partial(shutil.copytree, MODEL),
+    {"height": 32, "width": 64},
+    {"think": True, "max_tokens": 5, "temperature": 0.8},
+    {"true_cfg_scale": 1.0},
+)
 
 
 class Served:

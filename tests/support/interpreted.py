@@ -6,10 +6,11 @@ from pathlib import Path
 import torch
 
 from flowtick import training
-from flowtick.nn import binding
+from flowtick.nn.binding import BoundModel
 from flowtick.nn.kernels import attention
 from flowtick.nn.kernels.triton_launch import TritonKernels
 from flowtick.nn.ops import Ops
+from flowtick.nn.structure import Structure
 from tests.support.families import FAMILIES, Served
 
 # Heads, and their size.
@@ -56,8 +57,11 @@ def check_gradients(kernels, name):
         return torch.cat([one.flatten() for one in torch.autograd.grad(log_probs, weights, materialize_grads=True)])
 
     stock = gradient()
-    binding.bind(policy.get_base_model(), batch.family.architecture, Ops(kernels, torch.device("cpu"), torch.float32))
-    assert (gradient() - stock).norm() < 1e-4 * stock.norm()
+    model = policy.get_base_model()
+    ops = Ops(kernels, torch.device("cpu"), torch.float32)
+    assert (
+        BoundModel(model, Structure.of(model, batch.family.architecture), ops).calling(gradient) - stock
+    ).norm() < 1e-4 * stock.norm()
     assert {"norm's gradient", "rotate's gradient"} <= {build[0] for build in kernels._checked}
 
 

@@ -1,5 +1,6 @@
 """One of two ranks that run every family in each layout, and compare with one device: FOLDER."""
 
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -12,7 +13,6 @@ from denoise_svc.ranks.rank import Rank
 from flowtick import training
 from flowtick.client import peft_model
 from flowtick.device.mesh import Mesh
-from flowtick.models import calls, experts
 from flowtick.nn.adapters import lora_of
 from flowtick.options import DenoiserOptions
 from flowtick.v1 import LoraConfig
@@ -34,10 +34,7 @@ def rows_of(served, local):
     rows = []
     for request in (*requests(served.family, 0), *requests(served.family, 1)):
         batch = training.collate(local.rollout(**request, seed=0))
-        for latents, one, timestep in zip(batch.latents, batch.settings, batch.timesteps.tolist(), strict=True):
-            name = experts.taking(timestep, one.boundary_ratio)
-            size = batch.height, batch.width
-            rows += [calls.Row(latents, timestep, prompt, one.guidance_scale, *size, name) for prompt in one.branches()]
+        rows += [row for step in batch.sample_steps(torch.bfloat16) for row in batch.family.branches(step)]
     return rows[1 - len(rows) % 2 :]
 
 
@@ -45,7 +42,7 @@ def rows_of(served, local):
 def outcomes(rank, rows, lora):
     """With a LoRA on some rows; of a lone row; after a sleep in which weights were replaced; and after their return."""
     adapted = lora_of([rank.store.read_adapter(lora, LoraConfig())], [0.7])
-    rows = [row._replace(lora=adapted if index % 3 else ()) for index, row in enumerate(rows)]
+    rows = [dataclasses.replace(row, lora=adapted if index % 3 else ()) for index, row in enumerate(rows)]
     found = [rank.velocities(rows), rank.velocities(rows[:1])]
     shapes = {name: weight.shape for name, weight in rank.models["transformer"].named_parameters()}
     generator = torch.Generator().manual_seed(0)

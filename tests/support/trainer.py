@@ -18,13 +18,16 @@ from torch.nn.parallel import DistributedDataParallel
 import examples.custom_model  # noqa: F401 (so that the kit knows its family)
 import flowtick
 from flowtick import training
+from flowtick.models.sensenova import SenseNovaModel
 from tests.support import ranks
-from tests.support.families import FAMILIES, PROMPT, random_image
+from tests.support.families import FAMILIES, PROMPT, SENSENOVA, random_image
 
 UPDATES = 3
 
 
 def load(folder, dtype):
+    if not (folder / "model_index.json").exists():
+        return {"transformer": SenseNovaModel.from_pretrained(folder, dtype)}
     index = json.loads((folder / "model_index.json").read_text())
     kind = getattr(diffusers, index["transformer"][1])
     return {path.name: kind.from_pretrained(path, dtype=dtype) for path in sorted(folder.glob("transformer*"))}
@@ -37,11 +40,13 @@ def adapted(model):
 
 def block_lists(model):
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if isinstance(base, SenseNovaModel):
+        return [base.language_model.model.layers]
     return [child for child in base.children() if isinstance(child, torch.nn.ModuleList)]
 
 
-def sharded(model):
-    options = {"mesh": init_device_mesh("cpu", (2,)), "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
+def sharded(model, dtype=torch.bfloat16):
+    options = {"mesh": init_device_mesh("cpu", (2,)), "mp_policy": MixedPrecisionPolicy(dtype, torch.float32)}
     for blocks in block_lists(model):
         for block in blocks:
             fully_shard(block, **options)
@@ -88,9 +93,9 @@ def requests(family, rank):
     return [plain, plain | longer | ({"image": random_image(30, 70)} if "image" in plain else {})]
 
 
-def gradient_error(model, plain, batch):
+def gradient_error(model, plain, batch, exact=True):
     """How far the ranks' gradient is from the mean of those that each finds with an unsharded copy."""
-    training.log_prob(plain, batch).sum().backward()
+    training.log_prob(plain, batch, exact=exact).sum().backward()
     ours, expected = [], []
     for name in model:
         for own, other in zip(model[name].parameters(), plain[name].parameters(), strict=True):
@@ -167,7 +172,7 @@ def own_calls(client, folder, family):
 
 
 if __name__ == "__main__":
-    address, folder, family = sys.argv[1], Path(sys.argv[2]), FAMILIES[sys.argv[3]]
+    address, folder, family = sys.argv[1], Path(sys.argv[2]), (FAMILIES | {"sensenova": SENSENOVA})[sys.argv[3]]
     rank = ranks.join()
     with flowtick.Client(address) as client:
         report = {} if sys.argv[4:] else {"own calls": own_calls(client, folder, family)}

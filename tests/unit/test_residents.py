@@ -16,7 +16,7 @@ MODEL = torch.nn.Sequential(torch.nn.Linear(8, 8))
 def adapters(device, count, room):
     residents = Residents(Placement(torch.device(device), torch.float32), room * BYTES)
     changes = Changes({"0": [LowRank(torch.ones(1, 8), torch.ones(8, 1), 1.0)]})
-    return [Adapter({MODEL: changes}, residents) for _ in range(count)]
+    return [Adapter({"transformer": changes}, {"transformer": MODEL}, residents) for _ in range(count)]
 
 
 def use(adapter):

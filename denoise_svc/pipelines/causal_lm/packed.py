@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
 from flowtick.device.placement import Placement
-from flowtick.nn import kernels, takeover
+from flowtick.nn import kernels
 from flowtick.nn.kv_cache import PART_TOKENS, KVCache, Span, activate, attend, passes
 
 _ATTENTION = "flowtick_packed"
@@ -91,7 +91,7 @@ class Packed:
             return
         for name, module in list(self.model.named_modules()):
             if type(module) in (torch.nn.Linear, Conv1D):
-                takeover.install(module).replacement = partial(_linear, chosen)
+                module.forward = partial(_linear, chosen, module)
             elif type(module).__module__ in ("transformers.activations", "torch.nn.modules.activation"):
                 self.model.set_submodule(name, SpanActivation(module, self.spans))
 

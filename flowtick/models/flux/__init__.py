@@ -10,8 +10,9 @@ from torch import Tensor
 from flowtick import sde
 from flowtick import v1 as pb
 from flowtick.device.placement import upload
-from flowtick.models.base import FlowModel, Inputs, Scales, img2img, pack, prompt_fields, unpack
+from flowtick.models.base import FlowModel, img2img, pack, prompt_fields, unpack
 from flowtick.models.flux.transformer import FluxTransformer
+from flowtick.models.inputs import Inputs, Scales
 from flowtick.models.prompt import Prompt
 from flowtick.nn import embeddings
 

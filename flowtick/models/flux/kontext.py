@@ -10,8 +10,9 @@ from torch import Tensor
 
 from flowtick import v1 as pb
 from flowtick.media import sizing
-from flowtick.models.base import Inputs, as_pixels, opaque_images, pack, reference_latents
+from flowtick.models.base import as_pixels, opaque_images, pack, reference_latents
 from flowtick.models.flux import Flux
+from flowtick.models.inputs import Inputs
 from flowtick.nn import embeddings
 
 # Between its trained sizes, an image is stretched by less than this.

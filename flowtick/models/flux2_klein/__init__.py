@@ -15,17 +15,9 @@ from torch import Tensor
 from flowtick import v1 as pb
 from flowtick.device.placement import upload
 from flowtick.media import sizing
-from flowtick.models.base import (
-    FlowModel,
-    Inputs,
-    as_pixels,
-    opaque_images,
-    pack,
-    prompt_fields,
-    reference_latents,
-    unpack,
-)
+from flowtick.models.base import FlowModel, as_pixels, opaque_images, pack, prompt_fields, reference_latents, unpack
 from flowtick.models.flux2_klein.transformer import Flux2Transformer
+from flowtick.models.inputs import Inputs
 from flowtick.models.prompt import Prompt, pad
 from flowtick.nn import embeddings
 

@@ -11,7 +11,8 @@ from flowtick import v1 as pb
 from flowtick.checkpoint import DEMO, Checkpoint, accounting
 from flowtick.device.placement import Placement
 from flowtick.errors import invalid, quote
-from flowtick.models.base import FlowModel, Inputs, Scales, denormalised, img2img, pack, prompt_fields, unpack
+from flowtick.models.base import FlowModel, denormalised, img2img, pack, prompt_fields, unpack
+from flowtick.models.inputs import Inputs, Scales
 from flowtick.models.prompt import Prompt
 from flowtick.models.qwen_image.transformer import QwenImageTransformer
 from flowtick.models.qwen_image.vae import keep_image_decoder

@@ -14,7 +14,8 @@ from torch import Tensor
 from flowtick import v1 as pb
 from flowtick.device.placement import Placement
 from flowtick.media import sizing
-from flowtick.models.base import FlowModel, Inputs, as_pixels, opaque_images, pack, reference_latents
+from flowtick.models.base import FlowModel, as_pixels, opaque_images, pack, reference_latents
+from flowtick.models.inputs import Inputs
 from flowtick.models.prompt import Prompt
 from flowtick.models.qwen_image import QwenImage
 from flowtick.models.qwen_image.vision import IMAGE_SLOT, Processor, Tokens

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from flowtick import v1 as pb
 from flowtick.media import images, sizing
-from flowtick.models.base import Caption, Inputs, pack
+from flowtick.models.base import Caption, pack
+from flowtick.models.inputs import Inputs
 from flowtick.models.qwen_image import vision
 from flowtick.models.qwen_image.edit import QwenImageWithVision, encode_frame
 

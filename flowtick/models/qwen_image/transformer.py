@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from flowtick.nn import blocks, embeddings
+from flowtick.nn.adapters import LoraSpans, lora_spans
+from flowtick.nn.architecture import Architecture, Sample, require, unpadded
 from flowtick.nn.blocks import Modulation, TwoStreams
-from flowtick.nn.passes import Architecture, Block, Pass, Sample, unpadded
-from flowtick.nn.streams import Stream
+from flowtick.nn.layers import Layers
 
 # The frames, rows and columns of a sample's latents, and then of each input image's.
 Shapes = tuple[tuple[int, int, int], ...]
@@ -19,7 +21,28 @@ Shapes = tuple[tuple[int, int, int], ...]
 
 class QwenImageTransformer(Architecture):
     model_class = "QwenImageTransformer2DModel"
+    config_keys = """
+        patch_size in_channels out_channels num_layers attention_head_dim num_attention_heads joint_attention_dim
+        axes_dims_rope zero_cond_t use_additional_t_cond use_layer3d_rope pooled_projection_dim
+    """
     modulation_layers = ("img_mod.1", "txt_mod.1")
+
+    @classmethod
+    def miniature(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        arguments = {
+            "hidden_states": torch.randn(1, 12, config["in_channels"]),
+            "encoder_hidden_states": torch.randn(1, 5, 8),
+            "timestep": torch.tensor([0.3]),
+            "img_shapes": [[(1, 2, 3), (1, 2, 3)]],
+        }
+        if config["use_additional_t_cond"]:
+            arguments["additional_t_cond"] = torch.tensor([1])
+        return {"num_layers": 2, "num_attention_heads": 2, "joint_attention_dim": 8}, arguments
+
+    @classmethod
+    def check(cls, config: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
+        if config["use_additional_t_cond"]:
+            require(arguments, "additional_t_cond", True)
 
     @classmethod
     def samples_of(  # type: ignore[override]
@@ -43,21 +66,25 @@ class QwenImageTransformer(Architecture):
             samples.append(Sample(hidden_states[index], timesteps[index], text, others))
         return samples
 
-    def forward(self) -> Pass:
-        ops, model = self.ops, self.model
-        self.streams = self._streams()
-        latents = self.streams.image.pack([sample.latents for sample in self.samples])
-        image = ops.linear(model.img_in, latents.to(ops.dtype))
-        texts = self.embedded_texts(lambda text: ops.linear(model.txt_in, ops.norm(model.txt_norm, text)))
-        text = self.streams.text.pack(texts)
+    def forward(self) -> Sequence[Tensor]:
+        model = self.model
+        # With `zero_cond_t`, each sample has a second row in the tables, at time 0, for its input images.
+        self.times = 2 if self.config.zero_cond_t else 1
+        self.loras = lora_spans(self.adapters, [self.times] * len(self.samples))
+        self.streams = streams = self._streams()
+        latents = streams.image.pack([sample.latents for sample in self.samples])
+        image = model.img_in(latents.to(self.ops.dtype), streams.image.loras)
+        text = streams.text.pack(self.embedded_texts(self._embed_text))
         time = self._time()
-        *first, last = model.transformer_blocks
-        for block in first:
-            image, text = yield Block(block, self._block, (image, text, time))
-        (image,) = yield Block(last, self._last_block, (image, text, time))
-        return self.streams.image.unpack(blocks.final_layer(ops, model, image, self.streams.image, time))
+        for block in self.blocks(model.transformer_blocks[:-1], self._block):
+            image, text = block(image, text, time)
+        for block in self.blocks(model.transformer_blocks[-1:], self._last_block):
+            image = block(image, text, time)
+        if self.config.zero_cond_t:  # the final layer gives the input images the sample's time too
+            time = time[::2].repeat_interleave(2, 0)
+        return streams.image.unpack(blocks.final_layer(model, image, streams.image, time, self.loras))
 
-    def _block(self, block: Any, image: Tensor, text: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+    def _block(self, block: Layers, image: Tensor, text: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         of_image, of_text = self._modulation(block, time)
         image_update, text_update = self.streams.attend(
             block.attn,
@@ -68,53 +95,57 @@ class QwenImageTransformer(Architecture):
         text = of_text.finish(text, text_update, block.txt_norm2, block.txt_mlp)
         return self.ops.clip(image), self.ops.clip(text)
 
-    def _last_block(self, block: Any, image: Tensor, text: Tensor, time: Tensor) -> tuple[Tensor]:
+    def _last_block(self, block: Layers, image: Tensor, text: Tensor, time: Tensor) -> Tensor:
+        attention = block.attn
         of_image, of_text = self._modulation(block, time)
         update = self.streams.attend_from_image(
-            block.attn,
+            attention,
             of_image.before_attention(block.img_norm1, image),
             of_text.before_attention(block.txt_norm1, text),
         )
         image = self.ops.clip(of_image.finish(image, update, block.img_norm2, block.img_mlp))
-        return (blocks.skipping(image, *blocks.text_query(block.attn), block.attn.to_add_out, block.txt_mlp),)
+        return blocks.skipping(image, attention.add_q_proj, attention.norm_added_q, attention.to_add_out, block.txt_mlp)
 
-    def _modulation(self, block: Any, time: Tensor) -> tuple[Modulation, Modulation]:
-        ops = self.ops
+    def _modulation(self, block: Layers, time: Tensor) -> tuple[Modulation, Modulation]:
         return (
-            Modulation(ops, self.streams.image, ops.linear(block.img_mod[1], time)),
-            Modulation(ops, self.streams.text, ops.linear(block.txt_mod[1], time)),
+            Modulation(self.ops, self.streams.image, block.img_mod[1](time, self.loras)),
+            Modulation(self.ops, self.streams.text, block.txt_mod[1](time, self.loras)),
         )
 
+    def _embed_text(self, text: Tensor, loras: LoraSpans) -> Tensor:
+        return self.model.txt_in(self.model.txt_norm(text, loras), loras)
+
     def _time(self) -> Tensor:
-        """A row for each sample. With `zero_cond_t` a last one, for time 0, is the input images'."""
         ops, embedder = self.ops, self.model.time_text_embed
         timesteps = self.timesteps().to(ops.dtype)
         if self.config.zero_cond_t:
-            timesteps = torch.cat([timesteps, timesteps.new_zeros(1)])
+            timesteps = torch.stack([timesteps, torch.zeros_like(timesteps)], 1).flatten()
         sinusoids = embeddings.sinusoids(timesteps, scale=1000)
-        time = blocks.two_layers(ops, embedder.timestep_embedder, sinusoids.to(ops.dtype))
+        time = blocks.two_layers(ops, embedder.timestep_embedder, sinusoids.to(ops.dtype), self.loras)
         if self.config.use_additional_t_cond:
-            time = time + ops.parameter(embedder.addition_t_embedding).index_select(
-                0, torch.stack(self.each("colours"))
-            )
+            table = embedder.addition_t_embedding.weight
+            rows = [table(sample.lora).index_select(0, sample.others["colours"][None]) for sample in self.samples]
+            time = time + torch.cat(rows).repeat_interleave(self.times, 0)
         return ops.activate("silu", time)
 
     def _streams(self) -> TwoStreams:
-        ops = self.ops
         image_positions = []
         text_positions = []
-        rows = []
+        image_rows = []
+        text_rows = []
         for index, sample in enumerate(self.samples):
             shapes = sample.others["shapes"]
             positions, text_start = _positions(shapes, self.config.use_layer3d_rope)
             image_positions.append(positions)
             text_positions.append(np.arange(text_start, text_start + len(sample.text))[:, None].repeat(3, 1))
-            rows.append(np.full(len(positions), index))
+            image_rows.append(np.full(len(positions), self.times * index))
+            text_rows.append(np.full(len(sample.text), self.times * index))
             if self.config.zero_cond_t:
-                rows[-1][math.prod(shapes[0]) :] = len(self.samples)
+                image_rows[-1][math.prod(shapes[0]) :] += 1
         axes = self.config.axes_dims_rope
-        image = Stream.at(ops, image_positions, axes, 10000, np.concatenate(rows))
-        return TwoStreams(ops, self.config.num_attention_heads, image, Stream.at(ops, text_positions, axes, 10000))
+        image = self.stream_at(image_positions, axes, 10000, np.concatenate(image_rows))
+        text = self.stream_at(text_positions, axes, 10000, np.concatenate(text_rows))
+        return TwoStreams(self.ops, self.config.num_attention_heads, image, text)
 
 
 @functools.lru_cache(64)

@@ -13,7 +13,8 @@ from flowtick import v1 as pb
 from flowtick.device.placement import Placement
 from flowtick.errors import invalid
 from flowtick.media import images, sizing
-from flowtick.models.base import FlowModel, Inputs, Scales, denormalised, prompt_fields
+from flowtick.models.base import FlowModel, denormalised, prompt_fields
+from flowtick.models.inputs import Inputs, Scales
 from flowtick.models.prompt import Prompt
 from flowtick.models.qwen_image.edit import encode_frame
 from flowtick.models.qwen_image.vision import IMAGE_SLOT, Processor, Tokens

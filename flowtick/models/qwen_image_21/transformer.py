@@ -4,8 +4,7 @@ Text sees what comes before it; an image sees that, and all of itself. The prefi
 every step: a request computes it once, and keeps its keys and values.
 """
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +13,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from flowtick.nn import blocks, embeddings
+from flowtick.nn.adapters import LoraSpans, lora_spans
+from flowtick.nn.architecture import Architecture, Sample, unpadded
 from flowtick.nn.kernels import Spans
-from flowtick.nn.passes import Architecture, Block, Pass, Sample, unpadded
-from flowtick.nn.streams import Heads, Joint, Stream, ranges, starts_of
+from flowtick.nn.layers import Layers
+from flowtick.nn.streams import Joint, ranges, starts_of
 
 # The transformer puts this many latents in the place of each of the text encoder's image tokens.
 LATENTS_PER_SLOT = 4
@@ -43,14 +44,28 @@ class Queries(NamedTuple):
 
 class QwenImage21Transformer(Architecture):
     model_class = "QwenImage21Transformer2DModel"
+    config_keys = """
+        patch_size in_channels out_channels num_layers attention_head_dim num_attention_heads context_in_dim mlp_ratio
+        axes_dims_rope eps causal_condition
+    """
 
     @classmethod
-    def supports(cls, config: Any) -> bool:
+    def supports(cls, config: Mapping[str, Any]) -> bool:
         return config.get("causal_condition", True)
 
     @classmethod
-    def cached_per_token(cls, config: Any) -> int:
+    def cached_per_token(cls, config: Mapping[str, Any]) -> int:
         return 2 * config["num_layers"] * super().cached_per_token(config)
+
+    @classmethod
+    def miniature(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {"num_layers": 2, "num_attention_heads": 2, "context_in_dim": 8}, {
+            "hidden_states": torch.randn(1, 12, config["in_channels"]),
+            "encoder_hidden_states": torch.randn(1, 5, 8),
+            "timestep": torch.tensor([0.3]),
+            "img_shapes": [[(1, 2, 2), (1, 2, 4)]],
+            "img_mask": torch.tensor([[0, 0, 1, 0, 0, 1, 1]]).bool(),
+        }
 
     @classmethod
     def samples_of(  # type: ignore[override]
@@ -75,47 +90,51 @@ class QwenImage21Transformer(Architecture):
         """Callers read the latents' rows, which are the last."""
         return pad_sequence(list(outputs), batch_first=True, padding_side="left")
 
-    def forward(self) -> Pass:
+    def forward(self) -> Sequence[Tensor]:
         ops, model = self.ops, self.model
         # Each sample's keys and values in every block, if an earlier step has left them.
         self.kept = [(sample.cache or {}).get("prefix") for sample in self.samples]
         self.made: list[list[Tensor]] = [[] for _ in self.samples]
         running = [own[-1:] if kept else own for own, kept in zip(self.each("segments"), self.kept, strict=True)]
         self._lay_out(running)
-        x = self.stream.pack(self._embedded(running))
-        timesteps = self.timesteps().to(ops.dtype)
-        sinusoids = embeddings.sinusoids(1000 * torch.cat([timesteps, timesteps.new_zeros(1)]).float())
-        time = blocks.two_layers(ops, model.time_text_embed.timestep_embedder, sinusoids.to(ops.dtype))
+        stream = self.tokens
+        x = stream.pack(self._embedded(running))
+
+        # Each sample has two rows in the tables: at its own time, and at time 0 for its prefix.
+        loras = lora_spans(self.adapters, [2] * len(self.samples))
+        timesteps = self.timesteps().to(ops.dtype).float()
+        sinusoids = embeddings.sinusoids(1000 * torch.stack([timesteps, torch.zeros_like(timesteps)], 1).flatten())
+        time = blocks.two_layers(ops, model.time_text_embed.timestep_embedder, sinusoids.to(ops.dtype), loras)
         time = ops.activate("silu", time)
-        scale, gate, mlp_scale, mlp_gate = ops.linear(model.modulation[1], time).chunk(4, 1)
+        scale, gate, mlp_scale, mlp_gate = model.modulation[1](time, loras).chunk(4, 1)
         table = torch.cat([scale, ops.activate("tanh", gate), mlp_scale, ops.activate("tanh", mlp_gate)], 1)
-        for index, block in enumerate(model.transformer_blocks):
-            (x,) = yield Block(block, partial(self._block, index), (x, table))
-        normed = ops.modulate(model.norm_out.norm, x, self.stream.rows, ops.linear(model.norm_out.linear, time), None)
-        outputs = self.stream.unpack(ops.linear(model.proj_out, normed))
+
+        for block in self.blocks(model.transformer_blocks, self._block):
+            x = block(x, table)
+        normed = model.norm_out.norm.modulate(x, stream.rows, model.norm_out.linear(time, loras), None)
+        outputs = stream.unpack(model.proj_out(normed, stream.loras))
         for sample, made in zip(self.samples, self.made, strict=True):
             if made and sample.cache is not None:
                 sample.cache["prefix"] = made
         return outputs
 
-    def _block(self, index: int, block: Any, x: Tensor, table: Tensor) -> tuple[Tensor]:
-        ops, stream, attention, mlp = self.ops, self.stream, block.attn, block.img_mlp
+    def _block(self, block: Layers, x: Tensor, table: Tensor) -> Tensor:
+        ops, stream, attention, mlp = self.ops, self.tokens, block.attn, block.img_mlp
         scale, gate, mlp_scale, mlp_gate = table.chunk(4, 1)
-        normed = ops.modulate(block.img_norm1, x, stream.rows, scale, None)
-        query = self.joint.join(Heads(ops.linear(attention.to_q, normed), attention.norm_q, stream.rope))
-        key = self.joint.join(Heads(ops.linear(attention.to_k, normed), attention.norm_k, stream.rope))
-        value = self.joint.join(Heads(ops.linear(attention.to_v, normed)))
-        (attended,) = self.joint.split(self._attend(query, *self._with_prefixes(index, key, value)))
-        x = ops.add_gated(x, ops.linear(attention.to_out[0], attended), stream.rows, gate)
-        normed = ops.modulate(block.img_norm2, x, stream.rows, mlp_scale, None)
-        wide = ops.activate("silu", ops.linear(mlp.gate_layer, normed), ops.linear(mlp.proj, normed))
-        return (ops.clip(ops.add_gated(x, ops.linear(mlp.out, wide), stream.rows, mlp_gate)),)
+        normed = block.img_norm1.modulate(x, stream.rows, scale, None)
+        query, key, value = map(self.joint.join, blocks.image_heads(attention, normed, stream))
+        key, value = self._with_prefixes(self.model.transformer_blocks.index(block), key, value)
+        (attended,) = self.joint.split(self._attend(query, key, value))
+        x = ops.add_gated(x, attention.to_out[0](attended, stream.loras), stream.rows, gate)
+        normed = block.img_norm2.modulate(x, stream.rows, mlp_scale, None)
+        wide = ops.activate("silu", mlp.gate_layer(normed, stream.loras), mlp.proj(normed, stream.loras))
+        return ops.clip(ops.add_gated(x, mlp.out(wide, stream.loras), stream.rows, mlp_gate))
 
     def _with_prefixes(self, block: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values of each whole sequence. New prefixes' are noted for their samples' caches."""
         keys: list[Tensor] = []
         values: list[Tensor] = []
-        lengths = self.stream.lengths
+        lengths = self.tokens.lengths
         for index, (own_key, own_value) in enumerate(zip(key.split(lengths), value.split(lengths), strict=True)):
             sample, kept = self.samples[index], self.kept[index]
             if kept:
@@ -146,34 +165,35 @@ class QwenImage21Transformer(Architecture):
 
     def _embedded(self, running: Sequence[Sequence[Segment]]) -> list[Tensor]:
         """Each sample's running segments, one after another."""
-        ops, embedder = self.ops, self.model.txt_in
         sources = [(one, segment) for one, own in zip(self.samples, running, strict=True) for segment in own]
-        images = [sample.latents[segment.source] for sample, segment in sources if not segment.is_text]
-        texts = [sample.text[segment.source] for sample, segment in sources if segment.is_text]
-        image = ops.linear(self.model.img_in, torch.cat(images).to(ops.dtype))
-        pieces = {False: iter(image.split([len(rows) for rows in images]))}
-        if texts:
-            norm = embedder.text_norm
-            text = ops.modulate(norm, torch.cat(texts).to(ops.dtype), None, ops.parameter(norm), None)
-            text = ops.linear(embedder.out_layer, ops.activate("gelu_tanh", ops.linear(embedder.in_layer, text)))
-            pieces[True] = iter(text.split([len(rows) for rows in texts]))
+        pieces = {}
+        for is_text, embed in ((False, self.model.img_in), (True, self._embed_text)):
+            alike = [(sample, segment) for sample, segment in sources if segment.is_text == is_text]
+            inputs = [(sample.text if is_text else sample.latents)[segment.source] for sample, segment in alike]
+            if inputs:
+                pieces[is_text] = iter(self.embedded(embed, inputs, [sample.lora for sample, _ in alike]))
         return [next(pieces[segment.is_text]) for _, segment in sources]
+
+    def _embed_text(self, text: Tensor, loras: LoraSpans) -> Tensor:
+        embedder = self.model.txt_in
+        wide = embedder.in_layer(embedder.text_norm(text, loras, offset=1.0), loras)
+        return embedder.out_layer(self.ops.activate("gelu_tanh", wide), loras)
 
     def _lay_out(self, running: Sequence[Sequence[Segment]]) -> None:
         ops = self.ops
         positions = [np.concatenate([segment.positions for segment in own]) for own in running]
         rows = []
         for index, own in enumerate(running):
-            rows.append(np.full(len(positions[index]), len(self.samples)))  # the last row is time 0
-            rows[-1][-len(own[-1].positions) :] = index
-        self.stream = Stream.at(ops, positions, self.config.axes_dims_rope, 10000, np.concatenate(rows))
-        self.joint = Joint(ops, self.config.num_attention_heads, self.stream)
+            rows.append(np.full(len(positions[index]), 2 * index + 1))
+            rows[-1][-len(own[-1].positions) :] = 2 * index
+        self.tokens = self.stream_at(positions, self.config.axes_dims_rope, 10000, np.concatenate(rows))
+        self.joint = Joint(ops, self.config.num_attention_heads, self.tokens)
 
         # For images and for text: each segment's first query, its queries, its sequence's first key, and its keys.
         spans: dict[bool, list[tuple[int, int, int, int]]] = {False: [], True: []}
         whole = [sum(len(segment.positions) for segment in own) for own in self.each("segments")]
         query = 0
-        for own, first_key, keys, length in zip(running, starts_of(whole), whole, self.stream.lengths, strict=True):
+        for own, first_key, keys, length in zip(running, starts_of(whole), whole, self.tokens.lengths, strict=True):
             seen = keys - length
             for segment in own:
                 count = len(segment.positions)

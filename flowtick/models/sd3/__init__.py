@@ -8,7 +8,8 @@ from torch import Tensor
 
 from flowtick import v1 as pb
 from flowtick.checkpoint import Checkpoint, parts
-from flowtick.models.base import FlowModel, Inputs, img2img, prompt_fields
+from flowtick.models.base import FlowModel, img2img, prompt_fields
+from flowtick.models.inputs import Inputs
 from flowtick.models.prompt import Prompt
 from flowtick.models.sd3.transformer import Sd3Transformer
 

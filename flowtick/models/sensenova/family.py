@@ -1,6 +1,5 @@
 """SenseNova-U1 and U1.5: a language model that also generates images, in pixels. Its time is 1 − σ."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,17 +15,18 @@ from flowtick.checkpoint import Checkpoint
 from flowtick.device.placement import Placement
 from flowtick.errors import invalid
 from flowtick.media import sizing
-from flowtick.models.base import FlowModel, Inputs, opaque_images
+from flowtick.models.base import FlowModel, opaque_images
+from flowtick.models.inputs import Inputs, SampleStep
 from flowtick.models.prompt import Prompt
-from flowtick.models.sensenova import images, source, template
+from flowtick.models.sensenova import images, pixels, source, template
+from flowtick.models.sensenova.guidance import EXTRA_ARGS, Guidance
+from flowtick.models.sensenova.model import SenseNovaModel, fill, vision_tower
+from flowtick.models.sensenova.transformer import SenseNovaTransformer
+from flowtick.nn import embeddings
+from flowtick.nn.kernels import Kernels
+from flowtick.nn.layers import Layers
+from flowtick.nn.ops import Ops
 
-EXTRA_ARGS: dict[str, Any] = {
-    "cfg_norm": "none",
-    "cfg_interval": [0.0, 1.0],
-    "timestep_shift": 3.0,
-    "t_eps": 0.02,
-    "do_resize": True,
-}
 _TEXT_GENERATION = ("think", "max_tokens", "temperature", "text_logprobs", "return_kv", "past_key_values")
 _IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406])
 _IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225])
@@ -42,13 +42,16 @@ class Tokens:
 
 class SenseNova(FlowModel):
     pipeline = "sensenova_u1"
+    architecture = SenseNovaTransformer
     served_by = "sensenova_u1"
+    fixed_tensors = source.ENCODER_TENSORS
     encoder_parts = ("tokenizer", "words", "patches")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.config = checkpoint.config("config.json")
         self.side = source.token_side(self.config)
+        self.context: int = self.config.get("llm_config", {}).get("max_position_embeddings", 32768)
 
     def describe(self) -> pb.Capabilities:
         width = self.config.get("llm_config", {}).get("hidden_size")
@@ -75,14 +78,24 @@ class SenseNova(FlowModel):
         return served
 
     def load(self, names: Iterable[str], placement: Placement) -> None:
-        """The encoder's parts: the checkpoint is one model, and has no folder for each."""
-        files = source.Source(self.checkpoint, placement)
-        own = [shape for name, shape in files.shapes.items() if name.startswith(source.ENCODER_TENSORS)]
-        placement.require_room(sum(map(math.prod, own)))
-        self._context = files.context
-        self.parts["tokenizer"] = files.tokenizer()
-        self.parts["words"] = torch.nn.Embedding.from_pretrained(files.weight(source.TOKEN_EMBEDDING))
-        self.parts["patches"] = source.PatchEmbedding(files, "vision_model")
+        """The checkpoint is one model, and has no folder for each part."""
+        checkpoint = self.checkpoint
+        empty = SenseNovaModel.empty(checkpoint)
+        self.parts["tokenizer"] = source.tokenizer(checkpoint.path)
+        if "transformer" in names:
+            wanted = {"transformer": ("", empty)}
+        else:
+            with torch.device("meta"):
+                tower = vision_tower(checkpoint.plain_shapes(), "vision_model")
+            wanted = {"words": (source.TOKEN_EMBEDDING, empty.get_submodule(source.TOKEN_EMBEDDING))}
+            wanted["patches"] = "vision_model", tower
+        placement.require_room(sum(weight.numel() for _, module in wanted.values() for weight in module.parameters()))
+        for name, (prefix, module) in wanted.items():
+            self.parts[name] = fill(module, checkpoint, prefix, placement.device, placement.dtype).requires_grad_(False)
+        if "transformer" in names:
+            # An update is compared with the tensors that this stage has not loaded, so they must not change either.
+            with checkpoint.hashing(""):
+                pass
 
     def read_images(self, request: pb.Request, warnings: list[str]) -> Sequence[np.ndarray]:
         decoded = opaque_images(request, warnings)
@@ -106,12 +119,14 @@ class SenseNova(FlowModel):
         marked = (prompt.text or "").replace(mark, source.IMAGE_START + mark + source.IMAGE_END, len(images))
         tokenizer = self.parts["tokenizer"]
         texts = [tokenizer.encode(run, add_special_tokens=False) for run in marked.split(mark, len(images))]
-        if (length := sum(map(len, texts)) + len(images)) >= self._context:
-            raise invalid("prompt", f"takes {length} tokens with its template; shorten it to under {self._context}")
+        if (length := sum(map(len, texts)) + len(images)) >= self.context:
+            raise invalid("prompt", f"takes {length} tokens with its template; shorten it to under {self.context}")
         return Tokens(texts, images)
 
     def encode(self, tokens: Tokens, device: torch.device) -> dict[str, Tensor]:
         """The decoder's inputs, and their positions: time, row and column. The tokens of an image share one time."""
+        ops = Ops(Kernels(), device, self.parts["words"].weight.dtype)
+        tower = Layers(ops, self.parts["patches"])
         embeds = []
         positions = []
         time = 0
@@ -121,10 +136,12 @@ class SenseNova(FlowModel):
             time += len(ids)
             if image is not None:
                 # The authors round input images to bf16, whatever the model's dtype.
-                pixels = ((torch.tensor(image) / 255 - _IMAGENET_MEAN) / _IMAGENET_STD).bfloat16()
-                embeds.append(self.parts["patches"](pixels.to(device).permute(2, 0, 1)))
-                places = source.grid(image.shape[0] // self.side, image.shape[1] // self.side)
-                positions.append(F.pad(places, (1, 0), value=time))
+                scaled = ((torch.tensor(image) / 255 - _IMAGENET_MEAN) / _IMAGENET_STD).bfloat16()
+                embeds.append(
+                    pixels.tokens(ops, tower, scaled.to(device).permute(2, 0, 1), source.vision_theta(self.config))
+                )
+                rows, columns = (range(size // self.side) for size in image.shape[:2])
+                positions.append(torch.from_numpy(embeddings.grid([time], rows, columns)))
                 time += 1
         return {"prompt_embeds": torch.cat(embeds)[None], "prompt_positions": torch.cat(positions)[None]}
 
@@ -145,25 +162,41 @@ class SenseNova(FlowModel):
         return 1 - times
 
     def noise_scale(self, height: int, width: int) -> float:
-        scale = self.config.get("noise_scale", 1.0)
-        mode = self.config.get("noise_scale_mode")
-        if mode in ("resolution", "dynamic", "dynamic_sqrt"):
-            tokens = height * width // self.side**2
-            scale *= math.sqrt(tokens / self.config.get("noise_scale_base_image_seq_len", 256))
-        return min(math.sqrt(scale) if mode == "dynamic_sqrt" else scale, self.largest_noise_scale)
-
-    @property
-    def largest_noise_scale(self) -> float:
-        return self.config.get("noise_scale_max_value", 10.0)
+        return source.noise_scale(self.config, height, width)
 
     def noise(self, generator: torch.Generator, shape: tuple[int, ...], height: int, width: int) -> Tensor:
         noise = torch.randn((3, height, width), generator=generator)
         return source.pack(self.noise_scale(height, width) * noise, self.side)
 
     @classmethod
-    def velocity(cls, transformer: Any, inputs: Inputs) -> Tensor:
-        remedy = "pass a function that calls your copy of it, as tools/sensenova_loop.py does"
-        raise invalid("velocity", f"is needed, since diffusers has no SenseNova; {remedy}")
+    def branches(cls, step: SampleStep) -> list[Inputs]:
+        guidance = _guidance(step)
+        names = source.branches(guidance.scale, guidance.image_scale, int(step.prompts[source.INPUT_IMAGES]))
+        rows = []
+        for branch in names if guidance.guides(step) else [source.FULL]:
+            # A denoiser's steps have none of these: its caches hold them.
+            own = {name: branch + name for name in ("prompt_embeds", "prompt_positions", source.THOUGHT)}
+            rows.append(
+                step.inputs(branch, {name: step.prompts[key] for name, key in own.items() if key in step.prompts})
+            )
+        return rows
+
+    @classmethod
+    def arguments(cls, inputs: Inputs) -> dict[str, Any]:
+        size = inputs.height, inputs.width
+        return {"hidden_states": inputs.latents, "time": 1 - inputs.timesteps / 1000, "size": size, **inputs.prompt}
+
+    @classmethod
+    def combine(cls, step: SampleStep, velocities: Sequence[Tensor]) -> Tensor:
+        """The model predicts the clean latents, so those are what its branches give."""
+        return -_guidance(step).velocity(step, velocities)
 
     def decode(self, latents: Tensor, height: int, width: int) -> Tensor:
         return source.unpack(latents, height // self.side, self.side).permute(2, 0, 1)
+
+
+def _guidance(step: SampleStep) -> Guidance:
+    if source.INPUT_IMAGES not in step.prompts:
+        remedy = "pass a function that calls your own copy of the model, as tools/sensenova_loop.py does"
+        raise invalid("velocity", f"is needed, since this rollout was stored without {source.INPUT_IMAGES}; {remedy}")
+    return Guidance(step.parameters, editing=bool(step.prompts[source.INPUT_IMAGES]))

@@ -1,27 +1,35 @@
 """How the branches' images become one velocity, by the model's own time: from 0, noise, to 1, the image."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
-from google.protobuf.json_format import MessageToDict
 
-from flowtick import v1 as pb
 from flowtick.errors import invalid, quote
-from flowtick.models.sensenova.family import EXTRA_ARGS
+from flowtick.models.inputs import SampleStep
 
+EXTRA_ARGS: dict[str, Any] = {
+    "cfg_norm": "none",
+    "cfg_interval": [0.0, 1.0],
+    "timestep_shift": 3.0,
+    "t_eps": 0.02,
+    "do_resize": True,
+}
 _NORMS = ("none", "global", "channel", "cfg_zero_star")
 
 
 class Guidance:
     """One request's. Building it checks the request's `extra_args`."""
 
-    def __init__(self, request: pb.Request, editing: bool, sigmas: Sequence[float]) -> None:
-        extra = EXTRA_ARGS | MessageToDict(request.extra_args)
-        self.scale = request.true_cfg_scale
-        self.image_scale = request.img_cfg_scale
+    def __init__(self, parameters: Mapping[str, Any], editing: bool) -> None:
+        extra = EXTRA_ARGS | parameters.get("extra_args", {})
+        self.scale = parameters["true_cfg_scale"]
+        self.image_scale = parameters["img_cfg_scale"]
         self.norm = extra["cfg_norm"]
         self.t_eps = extra["t_eps"]
-        interval = extra["cfg_interval"]
+        self._editing = editing
+        self._interval = interval = extra["cfg_interval"]
         if self.norm not in _NORMS:
             raise invalid("extra_args", f"cfg_norm must be one of {', '.join(_NORMS)}, not {quote(self.norm)}")
         if self.norm == "cfg_zero_star" and editing:
@@ -34,29 +42,38 @@ class Guidance:
         if self.image_scale != 1 and not editing:
             raise invalid("img_cfg_scale", "guides towards an input image; give image, or leave it unset")
 
-        times = 1 - torch.tensor(sigmas)
-        self.times: list[float] = times.tolist()
-        low, high = interval
-        # As in vllm-omni, an edit's interval is open, and one that starts at 0 has no end.
-        guided = ((times > low) & (times < high)) | (low == 0) if editing else (times >= low) & (times <= high)
-        self.guided: list[bool] = guided.tolist()
+    def guides(self, step: SampleStep) -> bool:
+        low, high = map(np.float32, self._interval)
+        if self._editing:  # As in vllm-omni, edits exclude both endpoints, and a start of 0 guides every step.
+            return bool(low < _time(step) < high or low == 0)
+        return bool(low <= _time(step) <= high)
 
-    def velocity(self, step: int, latents: torch.Tensor, predictions: Sequence[torch.Tensor]) -> torch.Tensor:
+    def velocity(self, step: SampleStep, predictions: Sequence[torch.Tensor]) -> torch.Tensor:
         """d(latents)/dt, from each branch's prediction of the clean latents, the full prompt's first."""
-        full, *others = ((x.float() - latents) / max(1 - self.times[step], self.t_eps) for x in predictions)
+        full, *others = ((x - step.state) / max(1 - float(_time(step)), self.t_eps) for x in predictions)
         if not others:
             return full
         base = others[-1]
         if self.norm == "cfg_zero_star":  # Fan et al., arXiv:2503.18886
-            if step == 0:
+            if step.index == 0:
                 return full * 0
-            base = base * ((full * base).sum() / (base.square().sum() + 1e-8))
+            base = base * (_total(full * base) / (_total(base.square()) + 1e-8))
         if len(others) == 1:
             guided = base + self.scale * (full - base)
         else:
             guided = base + self.scale * (full - others[0]) + self.image_scale * (others[0] - base)
         if self.norm in ("global", "channel") and max(self.scale, self.image_scale) > 1:
-            axis = None if self.norm == "global" else -1
-            limit, length = (torch.linalg.vector_norm(v, dim=axis, keepdim=True) for v in (full, guided))
-            return guided * (limit / (length + 1e-8)).clamp(max=1)
+            return guided * (self._length(full) / (self._length(guided) + 1e-8)).clamp(max=1)
         return guided
+
+    def _length(self, velocity: torch.Tensor) -> torch.Tensor:
+        return _total(velocity.square()).sqrt() if self.norm == "global" else velocity.norm(dim=-1, keepdim=True)
+
+
+def _time(step: SampleStep) -> np.float32:
+    return np.float32(1) - np.float32(step.sigma)
+
+
+def _total(x: torch.Tensor) -> torch.Tensor:
+    """Row by row, since one sum over all would depend on a CPU's number of threads."""
+    return x.sum(-1).sum()

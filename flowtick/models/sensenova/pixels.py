@@ -1,56 +1,48 @@
-"""From noisy pixels to tokens, and from the decoder's output to clean pixels. The model has no VAE."""
+"""From pixels to tokens, and from the decoder's output to clean pixels. The model has no VAE."""
 
-import math
-
-import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from flowtick.models.sensenova.source import pack
-from flowtick.models.sensenova.weights import Weights
+from flowtick.nn import embeddings
+from flowtick.nn.adapters import Applied
+from flowtick.nn.layers import Layers, Linear
+from flowtick.nn.ops import Ops
 
 
-class Perceptron(torch.nn.Module):
-    def __init__(self, weights: Weights, module: str, activation: torch.nn.Module) -> None:
-        super().__init__()
-        self.layers = torch.nn.Sequential(weights.linear(f"{module}.0"), activation, weights.linear(f"{module}.2"))
+def tokens(ops: Ops, tower: Layers, image: Tensor, theta: float, lora: Applied = ()) -> Tensor:
+    """[3, H, W] to [tokens, width]: patches are embedded, rotated by their places, and merged."""
+    layers = tower.embeddings
+    patches = F.pixel_unshuffle(image.to(ops.dtype), _side(layers.patch_embedding))
+    _, rows, columns = patches.shape
+    x = ops.activate("gelu", layers.patch_embedding.apply(patches.flatten(1).T.contiguous(), lora))
+    # The first half of the channels turns with the column, the second with the row.
+    places = embeddings.grid(range(rows), range(columns))[:, [1, 0]]
+    x = ops.rotate(x[:, None], None, 0.0, embeddings.rope(ops.upload(places), [x.shape[1] // 2] * 2, theta))
+    merged = F.pixel_unshuffle(x[:, 0].T.unflatten(1, (rows, columns)), _side(layers.dense_embedding))
+    return layers.dense_embedding.apply(merged.flatten(1).T.contiguous(), lora)
 
 
-class ScalarEmbedding(Perceptron):
-    def __init__(self, weights: Weights, module: str) -> None:
-        super().__init__(weights, f"fm_modules.{module}.mlp", torch.nn.SiLU())
-        self.placement = weights.placement
-
-    def forward(self, value: float) -> torch.Tensor:
-        """[width]."""
-        angles = value * torch.exp(-math.log(10000) * torch.arange(128) / 128)
-        waves = torch.cat([angles.cos(), angles.sin()]).to(self.placement.dtype)
-        return self.layers(self.placement.upload(waves))
+def perceptron(ops: Ops, layers: list[Linear], x: Tensor, activation: str, lora: Applied) -> Tensor:
+    return layers[2].apply(ops.activate(activation, layers[0].apply(x, lora)), lora)
 
 
-class TokenHead(Perceptron):
-    """U1's head: each token predicts its own pixels."""
+def predicted(ops: Ops, head: Layers | list[Linear], hidden: Tensor, rows: int, side: int, lora: Applied) -> Tensor:
+    """One image's [tokens, width] to its latents."""
+    if isinstance(head, list):
+        return perceptron(ops, head, hidden, "gelu", lora)
+    x = F.pixel_shuffle(hidden.T.unflatten(1, (rows, -1)), 2)
+    x = ops.activate("gelu", _convolved(head.conv1, x, lora))
+    x = F.pixel_shuffle(x.T.unflatten(1, (2 * rows, -1)), 2)
+    x = _convolved(head.conv2, x, lora)
+    return pack(F.pixel_shuffle(x.T.unflatten(1, (4 * rows, -1)), side // 4), side)
 
-    def __init__(self, weights: Weights) -> None:
-        super().__init__(weights, "fm_modules.fm_head", torch.nn.GELU())
 
-    def forward(self, hidden: torch.Tensor, rows: int) -> torch.Tensor:
-        return self.layers(hidden)
+def _convolved(layer: Linear, x: Tensor, lora: Applied) -> Tensor:
+    """[C, H, W] to [H · W, outputs]. As a matmul, its bits are the same in every process."""
+    side = _side(layer)
+    return layer.apply(F.unfold(x, side, padding=side // 2).T.contiguous(), lora)
 
 
-class ConvolutionHead(torch.nn.Module):
-    """U1.5's head: convolutions that reach across the tokens' borders."""
-
-    def __init__(self, weights: Weights) -> None:
-        super().__init__()
-        self.side = weights.token_side
-        self.layers = torch.nn.Sequential(
-            torch.nn.PixelShuffle(2),
-            weights.convolution("fm_modules.fm_head.conv1", patches=False),
-            torch.nn.GELU(),
-            torch.nn.PixelShuffle(2),
-            weights.convolution("fm_modules.fm_head.conv2", patches=False),
-            torch.nn.PixelShuffle(self.side // 4),
-        )
-
-    def forward(self, hidden: torch.Tensor, rows: int) -> torch.Tensor:
-        """One image's [tokens, width] to its latents."""
-        return pack(self.layers(hidden.T.unflatten(1, (rows, -1))[None].contiguous())[0], self.side)
+def _side(convolution: Linear) -> int:
+    return convolution.base.kernel_size[0]

@@ -36,7 +36,7 @@ def conversations(request: pb.Request) -> dict[str, str]:
         IMAGES_ONLY: _chat(PLACEHOLDER * images, IMAGE_START),
         EMPTY: _chat("", IMAGE_START),
     }
-    return {branch: texts[branch] for branch in branches(request, images)}
+    return {branch: texts[branch] for branch in branches(request.true_cfg_scale, request.img_cfg_scale, images)}
 
 
 def _place_images(prompt: str, images: int, makes_image: bool) -> str:

@@ -19,18 +19,18 @@ from flowtick.checkpoint import Checkpoint, parts
 from flowtick.device.placement import Placement
 from flowtick.errors import invalid
 from flowtick.media import sizing
-from flowtick.models import experts
-from flowtick.models.base import WARM_UP_GRID, FlowModel, Inputs, opaque_images, prompt_fields
+from flowtick.models.base import WARM_UP_GRID, FlowModel, opaque_images, prompt_fields
+from flowtick.models.inputs import Inputs, SampleStep
 from flowtick.models.prompt import Prompt
-from flowtick.models.wan import first_frame, recipes, vae
+from flowtick.models.wan import experts, first_frame, recipes, vae
 from flowtick.models.wan.first_frame import FirstFrame
-from flowtick.models.wan.transformer import WanTransformer
+from flowtick.models.wan.transformer import TEXT_ROWS, WanTransformer
+from flowtick.protocol import parameters
+from flowtick.protocol.adapter_keys import FIRST, SECOND
 from flowtick.protocol.parameters import FIRST_FRAME
 
 # That of verl-omni's DanceGRPO recipe, for Euler steps on a checkpoint whose own scheduler is UniPC.
 _EULER_SHIFT = 5.0
-# The rows of text that its authors give the transformer. Beside CLIP's rows, diffusers' forward takes no other number.
-_TEXT_ROWS = 512
 _LATENTS_PER_TOKEN = 2 * 2
 
 
@@ -46,7 +46,7 @@ class Wan(FlowModel):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         parts.class_of(checkpoint, "transformer")  # diffusers lets a checkpoint leave it out
-        self.transformers = [name for name in experts.NAMES if parts.present(checkpoint, name)]
+        self.transformers = [name for name in (FIRST, SECOND) if parts.present(checkpoint, name)]
         self.index = checkpoint.config("model_index.json")
         shift = self.scheduler_config.get("flow_shift")
         self.recipe = recipes.recognise(self.index, self.config, shift, len(self.transformers))
@@ -91,7 +91,7 @@ class Wan(FlowModel):
             latent_channels=self._channels,
             channels_first=True,
             embedding_width=config["text_dim"],
-            max_sequence_length=_TEXT_ROWS if self._has_clip else 1024,
+            max_sequence_length=TEXT_ROWS if self._has_clip else 1024,
             scheduler_shift=self.scheduler_config.get("flow_shift", 1.0) if self._has_unipc else 0,
             defaults=pb.Request(
                 height=recipe.height,
@@ -102,7 +102,7 @@ class Wan(FlowModel):
                 solver="unipc" if self._has_unipc else None,
                 guidance_scale=recipe.guidance_scale,
                 guidance_scale_2=recipe.guidance_scale_2,
-                max_sequence_length=_TEXT_ROWS,
+                max_sequence_length=TEXT_ROWS,
             ),
         )
         of_two = ("boundary_ratio", "guidance_scale_2")
@@ -208,6 +208,20 @@ class Wan(FlowModel):
         return {"prompt_embeds": embeds.masked_fill(~mask[..., None], 0)}
 
     @classmethod
+    def branches(cls, step: SampleStep) -> list[Inputs]:
+        expert = SECOND if experts.takes_second(step) else FIRST
+        return [step.inputs(index, prompt, expert) for index, prompt in enumerate(parameters.branches(step.prompts))]
+
+    @classmethod
+    def combine(cls, step: SampleStep, velocities: Sequence[Tensor]) -> Tensor:
+        if len(velocities) == 1 or not experts.takes_second(step):
+            return super().combine(step, velocities)
+        scales = step.scales._replace(
+            guidance_scale=step.parameters.get("guidance_scale_2", step.scales.guidance_scale)
+        )
+        return cls.guide(velocities[0], velocities[1], scales)
+
+    @classmethod
     def arguments(cls, inputs: Inputs) -> dict[str, Any]:
         prompt = inputs.prompt
         latents = inputs.latents
@@ -223,7 +237,7 @@ class Wan(FlowModel):
             arguments["hidden_states"] = torch.cat([latents, prompt["image_latents"]], 1)
         if "image_embeds" in prompt:
             arguments["encoder_hidden_states_image"] = prompt["image_embeds"]
-            arguments["encoder_hidden_states"] = F.pad(text, (0, 0, 0, _TEXT_ROWS - text.shape[1]))
+            arguments["encoder_hidden_states"] = F.pad(text, (0, 0, 0, TEXT_ROWS - text.shape[1]))
         return arguments
 
     @classmethod

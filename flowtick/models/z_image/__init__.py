@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from flowtick import v1 as pb
-from flowtick.models.base import FlowModel, Inputs, Scales, prompt_fields
+from flowtick.models.base import FlowModel, prompt_fields
+from flowtick.models.inputs import Inputs, Scales
 from flowtick.models.prompt import Prompt
 from flowtick.models.z_image.transformer import ZImageTransformer
-from flowtick.nn.passes import unpadded
+from flowtick.nn.architecture import unpadded
 
 # The only value in which Turbo's configs differ from those of the base model, whose shift is 6.
 _SHIFT_OF_TURBO = 3

@@ -1,6 +1,6 @@
 """The forward pass of Z-Image's transformer: a few blocks for the image, a few for the text, and the rest for both."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from flowtick.nn import blocks, embeddings
+from flowtick.nn.adapters import LoraSpans
+from flowtick.nn.architecture import Architecture, Sample
 from flowtick.nn.blocks import TwoStreams
-from flowtick.nn.passes import Architecture, Block, Pass, Sample
-from flowtick.nn.streams import Joint, Stream
+from flowtick.nn.layers import Layers, Norm, Weight
+from flowtick.nn.streams import Joint
 
 # The model fills each image and each prompt up to a multiple of this, with learnt tokens that it attends to.
 _TOKEN_MULTIPLE = 32
@@ -22,15 +24,26 @@ _PATCH_LAYERS = "2-1"
 
 class ZImageTransformer(Architecture):
     model_class = "ZImageTransformer2DModel"
+    config_keys = """
+        all_patch_size all_f_patch_size in_channels dim n_layers n_refiner_layers n_heads n_kv_heads norm_eps qk_norm
+        cap_feat_dim rope_theta t_scale axes_dims axes_lens
+    """
     takes_fp32_timesteps = True
 
     @classmethod
-    def supports(cls, config: Any) -> bool:
+    def supports(cls, config: Mapping[str, Any]) -> bool:
         return config["n_heads"] == config["n_kv_heads"]
 
     @classmethod
-    def heads(cls, config: Any) -> tuple[int, int]:
+    def heads(cls, config: Mapping[str, Any]) -> tuple[int, int]:
         return config["n_heads"], config["dim"] // config["n_heads"]
+
+    @classmethod
+    def miniature(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        small = {"n_layers": 1, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 8}
+        small["dim"] = 2 * cls.heads(config)[1]
+        latents = torch.randn(config["in_channels"], 1, 2 * _PATCH, 3 * _PATCH)
+        return small, {"x": [latents], "t": torch.tensor([0.3]), "cap_feats": [torch.randn(5, 8)]}
 
     @classmethod
     def samples_of(cls, x: Sequence[Tensor], t: Tensor, cap_feats: Sequence[Tensor]) -> list[Sample]:  # type: ignore[override]
@@ -40,66 +53,69 @@ class ZImageTransformer(Architecture):
     def batched(cls, outputs: Sequence[Tensor]) -> list[Tensor]:
         return list(outputs)
 
-    def forward(self) -> Pass:
+    def forward(self) -> Sequence[Tensor]:
         ops, model, heads = self.ops, self.model, self.config.n_heads
         streams = self._streams()
         mlp = model.t_embedder.mlp
         sinusoids = embeddings.sinusoids(self.timesteps() * model.t_scale).to(ops.dtype)
-        time = ops.linear(mlp[2], ops.activate("silu", ops.linear(mlp[0], sinusoids)))
+        time = mlp[2](ops.activate("silu", mlp[0](sinusoids, self.loras)), self.loras)
 
         patches = [_patches(sample.latents) for sample in self.samples]
-        embedded = ops.linear(model.all_x_embedder[_PATCH_LAYERS], torch.cat(patches).to(ops.dtype))
-        image = streams.image.pack(self._filled(embedded.split([len(own) for own in patches]), "x_pad_token"))
-        for block in model.noise_refiner:
-            (image,) = yield Block(block, partial(self._block, streams.image_alone), (image, time))
+        images = self.embedded(model.all_x_embedder[_PATCH_LAYERS], patches, self.adapters)
+        image = streams.image.pack(self._filled(images, model.x_pad_token))
+        for block in self.blocks(model.noise_refiner, partial(self._block, streams.image_alone)):
+            image = block(image, time)
 
-        norm, linear = model.cap_embedder
-        texts = self.embedded_texts(lambda rows: ops.linear(linear, ops.norm(norm, rows)))
-        text = streams.text.pack(self._filled(texts, "cap_pad_token"))
-        text_alone = Joint(ops, heads, streams.text)
-        for block in model.context_refiner:
-            (text,) = yield Block(block, partial(self._text_block, text_alone), (text,))
+        text = streams.text.pack(self._filled(self.embedded_texts(self._embed_text), model.cap_pad_token))
+        for block in self.blocks(model.context_refiner, partial(self._text_block, Joint(ops, heads, streams.text))):
+            text = block(text)
 
         x, merged = streams.merge(image, text)
-        joint = Joint(ops, heads, merged)
-        for block in model.layers:
-            (x,) = yield Block(block, partial(self._block, joint), (x, time))
+        for block in self.blocks(model.layers, partial(self._block, Joint(ops, heads, merged))):
+            x = block(x, time)
 
         final = model.all_final_layer[_PATCH_LAYERS]
-        scale = ops.linear(final.adaLN_modulation[1], ops.activate("silu", time))
-        normed = ops.modulate(final.norm_final, streams.image_of(x), streams.image.rows, scale, None)
-        outputs = streams.image.unpack(ops.linear(final.linear, normed))
+        scale = final.adaLN_modulation[1](ops.activate("silu", time), self.loras)
+        normed = final.norm_final.modulate(streams.image_of(x), streams.image.rows, scale, None)
+        outputs = streams.image.unpack(final.linear(normed, streams.image.loras))
         return [_unpatched(own, sample.latents) for own, sample in zip(outputs, self.samples, strict=True)]
 
-    def _block(self, joint: Joint, block: Any, x: Tensor, time: Tensor) -> tuple[Tensor]:
-        ops, rows = self.ops, joint.streams[0].rows
-        scale, gate, mlp_scale, mlp_gate = ops.linear(block.adaLN_modulation[0], time).chunk(4, 1)
-        update = self._attention(joint, block, self._modulate(block.attention_norm1, x, rows, scale))
-        x = ops.add_gated(x, update, rows, ops.activate("tanh", gate))
-        update = self._mlp(block, self._modulate(block.ffn_norm1, x, rows, mlp_scale))
-        return (ops.add_gated(x, update, rows, ops.activate("tanh", mlp_gate)),)
+    def _block(self, joint: Joint, block: Layers, x: Tensor, time: Tensor) -> Tensor:
+        ops, (stream,) = self.ops, joint.streams
+        scale, gate, mlp_scale, mlp_gate = block.adaLN_modulation[0](time, self.loras).chunk(4, 1)
+        update = self._attention(joint, block, self._modulate(block.attention_norm1, x, stream.rows, scale))
+        x = ops.add_gated(x, update, stream.rows, ops.activate("tanh", gate))
+        update = self._mlp(block, self._modulate(block.ffn_norm1, x, stream.rows, mlp_scale), stream.loras)
+        return ops.add_gated(x, update, stream.rows, ops.activate("tanh", mlp_gate))
 
-    def _text_block(self, joint: Joint, block: Any, x: Tensor) -> tuple[Tensor]:
-        x = x + self._attention(joint, block, self.ops.norm(block.attention_norm1, x))
-        return (x + self._mlp(block, self.ops.norm(block.ffn_norm1, x)),)
+    def _text_block(self, joint: Joint, block: Layers, x: Tensor) -> Tensor:
+        loras = joint.streams[0].loras
+        x = x + self._attention(joint, block, block.attention_norm1(x, loras))
+        return x + self._mlp(block, block.ffn_norm1(x, loras), loras)
 
-    def _attention(self, joint: Joint, block: Any, x: Tensor) -> Tensor:
-        ops = self.ops
-        attended = blocks.self_attention(ops, block.attention, x, joint)
-        return ops.norm(block.attention_norm2, ops.linear(block.attention.to_out[0], attended))
+    def _attention(self, joint: Joint, block: Layers, x: Tensor) -> Tensor:
+        loras = joint.streams[0].loras
+        attended = blocks.self_attention(self.ops, block.attention, x, joint)
+        return block.attention_norm2(block.attention.to_out[0](attended, loras), loras)
 
-    def _mlp(self, block: Any, x: Tensor) -> Tensor:
-        ops, mlp = self.ops, block.feed_forward
-        wide = ops.activate("silu", ops.linear(mlp.w1, x), ops.linear(mlp.w3, x))
-        return ops.norm(block.ffn_norm2, ops.linear(mlp.w2, wide))
+    def _mlp(self, block: Layers, x: Tensor, loras: LoraSpans) -> Tensor:
+        mlp = block.feed_forward
+        wide = self.ops.activate("silu", mlp.w1(x, loras), mlp.w3(x, loras))
+        return block.ffn_norm2(mlp.w2(wide, loras), loras)
 
-    def _modulate(self, norm: Any, x: Tensor, rows: Tensor, scale: Tensor) -> Tensor:
+    def _modulate(self, norm: Norm, x: Tensor, rows: Tensor, scale: Tensor) -> Tensor:
         """The norm's own weight goes into the table, which is small."""
-        return self.ops.modulate(norm, x, rows, (1 + scale.float()) * self.ops.parameter(norm) - 1, None)
+        return norm.modulate(x, rows, (1 + scale.float()) * norm.weight.for_rows(self.loras) - 1, None)
 
-    def _filled(self, samples: Sequence[Tensor], token_name: str) -> list[Tensor]:
-        token = self.ops.parameter(self.model, token_name)
-        return [torch.cat([rows, token.expand(-len(rows) % _TOKEN_MULTIPLE, -1)]) for rows in samples]
+    def _embed_text(self, text: Tensor, loras: LoraSpans) -> Tensor:
+        norm, linear = self.model.cap_embedder
+        return linear(norm(text, loras), loras)
+
+    def _filled(self, samples: Sequence[Tensor], token: Weight) -> list[Tensor]:
+        filled = []
+        for rows, lora in zip(samples, self.adapters, strict=True):
+            filled.append(torch.cat([rows, token(lora).expand(-len(rows) % _TOKEN_MULTIPLE, -1)]))
+        return filled
 
     def _streams(self) -> TwoStreams:
         image_positions = []
@@ -112,7 +128,7 @@ class ZImageTransformer(Architecture):
             grid = embeddings.grid(after_text, range(height // _PATCH), range(width // _PATCH))
             image_positions.append(np.pad(grid, ((0, -len(grid) % _TOKEN_MULTIPLE), (0, 0))))
         rope = self.config.axes_dims, self.config.rope_theta
-        image, text = Stream.at(self.ops, image_positions, *rope), Stream.at(self.ops, text_positions, *rope)
+        image, text = self.stream_at(image_positions, *rope), self.stream_at(text_positions, *rope)
         return TwoStreams(self.ops, self.config.n_heads, image, text)
 
 

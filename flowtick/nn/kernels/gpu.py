@@ -67,8 +67,9 @@ class GpuKernels(Kernels):
         return self._attention.differentiable(options["queries"], options["keys"])
 
     def prepare_matmul(self, outputs: int, inputs: int, dtype: torch.dtype) -> None:
-        if self._exact and (outputs, inputs, dtype) not in self._limits:
-            self._limits[outputs, inputs, dtype] = self._probe_matmul(outputs, inputs, dtype)
+        key = outputs, inputs, dtype
+        if self._exact and key not in self._limits:
+            self._limits[key] = self._probe_matmul(outputs, inputs, dtype)
 
     def _probe_matmul(self, outputs: int, inputs: int, dtype: torch.dtype) -> RowLimit:
         """Free memory decides only how many rows a call may have, and never their bits."""
@@ -101,9 +102,11 @@ class GpuKernels(Kernels):
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, scale: float = 1.0, into: Tensor | None = None
     ) -> Tensor:
         outputs, inputs = weight.shape
-        self.prepare_matmul(outputs, inputs, x.dtype)
         limit = self._limits.get((outputs, inputs, x.dtype))
-        if limit is None or (len(x) <= limit.most and not limit.padded):
+        if limit is None and self._exact:
+            self.prepare_matmul(outputs, inputs, x.dtype)
+            limit = self._limits[outputs, inputs, x.dtype]
+        if limit is None or (x.numel() <= limit.most * inputs and not limit.padded):
             return self.library_matmul(x.contiguous(), weight, bias, scale, into)
         return self._cut(limit, x, weight, bias, scale, into)
 
@@ -120,7 +123,7 @@ class GpuKernels(Kernels):
     def library_matmul(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float, into: Tensor | None
     ) -> Tensor:
-        if len(x) > 1:
+        if x.shape[0] > 1:
             return super().matmul(x, weight, bias, scale, into)
         # Torch treats a lone row as a vector, for which it takes other kernels.
         y = super().matmul(x.repeat(2, 1), weight, bias, scale, None if into is None else into.repeat(2, 1))[: len(x)]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -81,7 +82,7 @@ class Kernels:
             return into.addmm_(x, weight.T, alpha=scale)
         if bias is not None:
             return torch.addmm(bias, x, weight.T, alpha=scale)
-        if scale == 1:
+        if scale == 1 or np.float32(scale) == 1:  # two sides may come to a LoRA's scaling by different divisions
             return torch.mm(x, weight.T)
         return x.new_empty(len(x), len(weight)).addmm_(x, weight.T, beta=0, alpha=scale)
 

@@ -1,10 +1,13 @@
 """Launches the Triton kernels. The first result of each build is compared with plain PyTorch's."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from triton import next_power_of_2
 
 from flowtick.nn.kernels import probe, triton_gradients, triton_source
 from flowtick.nn.kernels.gpu import GpuKernels
@@ -34,25 +37,39 @@ class TritonKernels(GpuKernels):
         self._checked: set[tuple[object, ...]] = set()
 
     def norm(
-        self, x: Tensor, scale: Tensor | None, shift: Tensor | None, rows: Tensor | None, **options: Any
+        self,
+        x: Tensor,
+        scale: Tensor | None,
+        shift: Tensor | None,
+        rows: Tensor | None,
+        *,
+        centred: bool,
+        offset: float,
+        epsilon: float,
     ) -> Tensor:
-        if scale is not None and shift is not None and rows is not None and shift.stride(0) != scale.stride(0):
+        if scale is not None and shift is not None and rows is not None and shift.stride() != scale.stride():
             raise ValueError("the scale and the shift must be columns of one table")
-        out = self._launch_norm(triton_source.norm, x, scale, shift, rows, **options)
-        self.check("norm", out, x, scale, shift, rows, **options)
+        out = self._launch_norm(triton_source.norm, x, scale, shift, rows, centred, offset, epsilon)
+        build = "norm", x.shape[1], x.dtype, scale is None or scale.dtype, shift is None, rows is None, centred
+        if build not in self._checked:
+            self.check(build, out, x, scale, shift, rows, centred=centred, offset=offset, epsilon=epsilon)
         return out
 
     def add_gated(self, x: Tensor, update: Tensor, gate: Tensor, rows: Tensor) -> Tensor:
         out = self._launch_gated(x.contiguous(), update, gate, rows)
-        self.check("add_gated", out, x, update, gate, rows)
+        build = "add_gated", x.shape[1], x.dtype, gate.dtype
+        if build not in self._checked:
+            self.check(build, out, x, update, gate, rows)
         return out
 
     def activate(self, x: Tensor, multiplier: Tensor | None, *, kind: str) -> Tensor:
         if kind not in _ACTIVATIONS:
             return super().activate(x, multiplier, kind=kind)
-        out = x.new_empty(x.shape)
+        out = torch.empty_like(x, memory_format=torch.contiguous_format)
         self._launch_activate(triton_source.activate, kind, x, multiplier, out)
-        self.check("activate", out, x, multiplier, kind=kind)
+        build = "activate", x.shape[1], x.dtype, multiplier is None, kind
+        if build not in self._checked:
+            self.check(build, out, x, multiplier, kind=kind)
         return out
 
     def rotate(
@@ -68,7 +85,10 @@ class TritonKernels(GpuKernels):
         if out is None:
             out = x.new_empty(x.shape)
         self._launch_rotate(triton_source.rotate, epsilon, x, weight, rope, slots, out)
-        self.check("rotate", out, x, weight, rope, slots=slots, epsilon=epsilon)
+        _, heads, head_dim = x.shape
+        build = "rotate", heads, head_dim, x.dtype, weight is None or weight.dtype, rope is None
+        if build not in self._checked:
+            self.check(build, out, x, weight, rope, slots=slots, epsilon=epsilon)
         return out
 
     def backward(
@@ -81,17 +101,21 @@ class TritonKernels(GpuKernels):
         found = self._backward(name, gradient.contiguous(), inputs, options)
         return [found[index] if is_wanted else None for index, is_wanted in enumerate(wanted)]
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: int) -> None:
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: Mapping[str, int]
+    ) -> None:
         if not all(grid):
             return
         with torch.cuda.device(self._gpu):  # Triton launches on the current GPU, wherever its tensors are
             # Left to fuse multiplies with adds, the compiler may do so for some of a tile's tokens and not for others.
             kernel[grid](*arguments, **constants, enable_fp_fusion=False)
 
-    def check(self, name: str, out: Tensor, *inputs: Any, slots: Tensor | None = None, **options: Any) -> None:
-        """A denoiser's warm-up reaches every build, so no step waits for this."""
-        build = _build(name, inputs, options)
-        if build in self._checked or not len(inputs[0]):
+    def check(
+        self, build: tuple[Any, ...], out: Tensor, *inputs: Any, slots: Tensor | None = None, **options: Any
+    ) -> None:
+        """`build` is a kernel's name, and all that Triton compiles it anew for. A warm-up reaches every build."""
+        name = build[0]
+        if not len(inputs[0]):
             return
         for tokens in (slice(_CHECKED_TOKENS), slice(-_CHECKED_TOKENS, None)):
             with probe.isolated(_PLAIN, self._device):
@@ -141,7 +165,6 @@ class TritonKernels(GpuKernels):
         scale: Tensor | None,
         third: Tensor | None,
         rows: Tensor | None,
-        *,
         centred: bool,
         offset: float,
         epsilon: float,
@@ -150,17 +173,10 @@ class TritonKernels(GpuKernels):
         tokens, width = x.shape
         out = torch.empty_like(x)
         table_stride = 0 if scale is None or rows is None else scale.stride(0)
-        block = _power_of_two(width)
-        block_tokens = max(2 * _PROGRAM_NUMBERS // block, 1)
+        constants = _norm_constants(width, centred)
+        grid = (-(-tokens // constants["BLOCK_TOKENS"]),)
         self.launch(
-            kernel,
-            (_blocks(tokens, block_tokens),),
-            *(x, scale, third, rows, out, tokens, table_stride, float(offset), float(epsilon)),
-            CENTRED=centred,
-            WIDTH=width,
-            BLOCK_TOKENS=block_tokens,
-            BLOCK=block,
-            num_warps=_warps(block_tokens * block),
+            kernel, grid, (x, scale, third, rows, out, tokens, table_stride, float(offset), float(epsilon)), constants
         )
         return out
 
@@ -168,27 +184,15 @@ class TritonKernels(GpuKernels):
         update = update.contiguous()
         tokens, width = update.shape
         out = torch.empty_like(update)
-        self.launch(
-            triton_source.add_gated,
-            (tokens, _blocks(width, _PROGRAM_NUMBERS)),
-            *(x, update, gate, rows, out, gate.stride(0)),
-            WIDTH=width,
-            BLOCK=_PROGRAM_NUMBERS,
-            num_warps=4,
-        )
+        grid = tokens, -(-width // _PROGRAM_NUMBERS)
+        self.launch(triton_source.add_gated, grid, (x, update, gate, rows, out, gate.stride(0)), _row_constants(width))
         return out
 
     def _launch_activate(self, kernel: Any, kind: str, x: Tensor, multiplier: Tensor | None, *others: Any) -> None:
         tokens, width = x.shape
-        self.launch(
-            kernel,
-            (tokens, _blocks(width, _PROGRAM_NUMBERS)),
-            *(x, multiplier, *others, x.stride(0), 0 if multiplier is None else multiplier.stride(0)),
-            GELU=kind == "gelu_tanh",
-            WIDTH=width,
-            BLOCK=_PROGRAM_NUMBERS,
-            num_warps=4,
-        )
+        arguments = x, multiplier, *others, x.stride(0), 0 if multiplier is None else multiplier.stride(0)
+        constants = _row_constants(width) | {"GELU": kind == "gelu_tanh"}
+        self.launch(kernel, (tokens, -(-width // _PROGRAM_NUMBERS)), arguments, constants)
 
     def _launch_rotate(
         self, kernel: Any, epsilon: float, x: Tensor, weight: Any, rope: Any, slots: Tensor | None, *others: Tensor
@@ -196,18 +200,32 @@ class TritonKernels(GpuKernels):
         tokens, heads, head_dim = x.shape
         if slots is None:  # by the same build, so that the bits are the same
             slots = torch.arange(tokens, device=x.device)
-        block_heads = _power_of_two(heads)
-        block_dim = _power_of_two(head_dim)
-        self.launch(
-            kernel,
-            (tokens,),
-            *(x, weight, rope, slots, *others, x.stride(0), float(epsilon)),
-            HEADS=heads,
-            HEAD_DIM=head_dim,
-            BLOCK_HEADS=block_heads,
-            BLOCK_DIM=block_dim,
-            num_warps=_warps(block_heads * block_dim),
-        )
+        arguments = x, weight, rope, slots, *others, x.stride(0), float(epsilon)
+        self.launch(kernel, (tokens,), arguments, _rotate_constants(heads, head_dim))
+
+
+@cache
+def _norm_constants(width: int, centred: bool) -> dict[str, int]:
+    block = next_power_of_2(width)
+    tokens = max(2 * _PROGRAM_NUMBERS // block, 1)
+    return {
+        "CENTRED": centred,
+        "WIDTH": width,
+        "BLOCK_TOKENS": tokens,
+        "BLOCK": block,
+        "num_warps": _warps(tokens * block),
+    }
+
+
+@cache
+def _row_constants(width: int) -> dict[str, int]:
+    return {"WIDTH": width, "BLOCK": _PROGRAM_NUMBERS, "num_warps": 4}
+
+
+@cache
+def _rotate_constants(heads: int, head_dim: int) -> dict[str, int]:
+    blocks = {"BLOCK_HEADS": next_power_of_2(heads), "BLOCK_DIM": next_power_of_2(head_dim)}
+    return {"HEADS": heads, "HEAD_DIM": head_dim, **blocks, "num_warps": _warps(math.prod(blocks.values()))}
 
 
 def _build(name: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> tuple[object, ...]:
@@ -221,15 +239,6 @@ def _of_tokens(name: str, inputs: Sequence[Any], tokens: slice) -> list[Any]:
         if inputs[place] is not None:
             sliced[place] = inputs[place][tokens]
     return sliced
-
-
-def _blocks(count: int, block: int) -> int:
-    """Triton's own `cdiv` and `next_power_of_2` take microseconds, at every launch."""
-    return -(-count // block)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def _warps(numbers: int) -> int:

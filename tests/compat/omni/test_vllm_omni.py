@@ -178,6 +178,7 @@ def test_a_lora_request_is_sent_once_and_again_when_it_changes(omni, client, giv
         folder.mkdir(exist_ok=True)
         down, up = torch.randn(2, 96, generator=seeded(seed)), torch.randn(64, 2, generator=seeded(seed))
         save_file({"proj_out.lora_A.weight": down, "proj_out.lora_B.weight": up}, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 2}')
         client.load_adapter("same", folder)
         return str(folder)
 
@@ -348,6 +349,7 @@ def test_a_lora_goes_to_the_one_of_wans_transformers_that_is_named_for_it(wan, t
     down, up = torch.randn(2, 2, 24, generator=seeded(0))
     tensors = {"blocks.0.attn1.to_v.lora_A.weight": down, "blocks.0.attn1.to_v.lora_B.weight": up.T.contiguous()}
     save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 2}')
     asked = params(lora_request=LoRARequest("style", 1, str(tmp_path)))
     with refused("lora_request", "transformer"):
         Omni(wan).generate(RED, asked)
