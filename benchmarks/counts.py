@@ -20,7 +20,7 @@ _META = torch.device("meta")
 STEPS = 10
 WINDOW = 2
 # The host's time for each launch. Ours is measured with the launches stubbed, and stock's two are assumed.
-HOST_SECONDS = {"ours": 70e-6, "eager": 20e-6, "compiled": 15e-6}
+HOST_SECONDS = {"ours": 30e-6, "eager": 20e-6, "compiled": 15e-6}
 
 
 class Work(NamedTuple):
