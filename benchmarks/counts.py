@@ -19,7 +19,7 @@ _META = torch.device("meta")
 # verl-omni's rollouts, and the steps of each that it trains on.
 STEPS = 10
 WINDOW = 2
-# The host's time for each launch. Ours is measured with the launches stubbed, and stock's two are assumed.
+# The host's time for each launch, which is assumed.
 HOST_SECONDS = {"ours": 30e-6, "eager": 20e-6, "compiled": 15e-6}
 
 
