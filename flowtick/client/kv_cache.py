@@ -22,7 +22,9 @@ class KVCache:
 
 
 def metadata_as_dict(metadata: pb.KVMetadata | pb.Numerics) -> dict[str, Any]:
-    return json_format.MessageToDict(metadata, always_print_fields_with_no_presence=True)
+    """With its maps sorted: protobuf orders them anew in each process, and equal results must give equal files."""
+    fields = json_format.MessageToDict(metadata, always_print_fields_with_no_presence=True)
+    return {name: dict(sorted(value.items())) if isinstance(value, dict) else value for name, value in fields.items()}
 
 
 def metadata_as_message(metadata: Any) -> pb.KVMetadata:
