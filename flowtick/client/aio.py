@@ -22,7 +22,7 @@ from flowtick.client.scouting import Scouting
 from flowtick.client.session import Session
 from flowtick.errors import Error
 from flowtick.options import DEFAULT_ADDRESS
-from flowtick.service.channels import Peer
+from flowtick.service.channels import PAUSABLE, Peer
 from flowtick.v1.gateway_pb2_grpc import GatewayStub
 from flowtick.v1.keywords import GenerateKeywords, RolloutKeywords
 
@@ -151,7 +151,7 @@ class AsyncClient:
 
     @cached_property
     def _channel(self) -> Any:
-        return kept_in_forks(self._peer.open(grpc.aio))
+        return kept_in_forks(self._peer.open(grpc.aio, *PAUSABLE))
 
     @cached_property
     def _stub(self) -> Any:

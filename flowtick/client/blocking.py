@@ -22,7 +22,7 @@ from flowtick.client.scouting import Scouting
 from flowtick.client.session import Session
 from flowtick.errors import Error
 from flowtick.options import DEFAULT_ADDRESS
-from flowtick.service.channels import Peer
+from flowtick.service.channels import PAUSABLE, Peer
 from flowtick.v1.gateway_pb2_grpc import GatewayStub
 from flowtick.v1.keywords import GenerateKeywords, RolloutKeywords
 
@@ -137,7 +137,7 @@ class Client:
         self.address = address
         self._session = Session(address, queue_wait)
         self._peer = Peer.of(address, token, tls)
-        self._channel = kept_in_forks(self._peer.open(grpc))
+        self._channel = kept_in_forks(self._peer.open(grpc, *PAUSABLE))
         self._stub = GatewayStub(self._channel)
         _open_clients.add(self)
 

@@ -25,6 +25,8 @@ KEEPALIVE = (
 )
 # gRPC would widen its windows until each call could buffer tens of megabytes, which no budget can see.
 FIXED_WINDOWS = ("grpc.http2.bdp_probe", 0)
+# That probe is a ping after each message, which times out if the caller is paused on receiving one.
+PAUSABLE = (FIXED_WINDOWS, ("grpc.http2.lookahead_bytes", 2**22), ("grpc.http2.max_frame_size", 2**20))
 _OPTIONS = (
     *KEEPALIVE,
     ("grpc.enable_http_proxy", 0),  # http_proxy would capture even loopback
