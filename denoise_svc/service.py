@@ -225,7 +225,8 @@ def _numerics(pipeline: DenoiserHalf[Any]) -> str:
     words = [pipeline.numerics]
     if pipeline.capabilities.HasField("numerics"):
         numerics = pipeline.capabilities.numerics
-        words += [numerics.kernels, numerics.attention, numerics.digest, "" if numerics.exact else "inexact"]
+        words += [numerics.kernels, numerics.attention, numerics.quantization, numerics.digest]
+        words.append("" if numerics.exact else "inexact")
         words += [f"{name} {change}" for name, change in sorted(numerics.structure.items()) if ".config." not in name]
         words.append(f"threads={numerics.threads}" if numerics.threads else "")
     if pipeline.placement.deterministic:

@@ -162,6 +162,9 @@ class DenoiserOptions(Options):
     vae_tile_above: int | None = flag(None, "decode images of more pixels than this in tiles, which changes them")
     offload_modulation: bool = flag(False, "keep the modulation weights, a third of Qwen-Image, in host memory")
     patch: str | None = flag(None, "module:function, which changes each transformer as the trainer's copy was changed")
+    quantization: str | None = flag(
+        None, "run the blocks' matmuls in int8: faster, in half the memory, and with other results", choices=("int8",)
+    )
     exact: bool = flag(True, "keep results independent of the batch, so that a trainer's ratio is exactly 1")
     eager: bool = flag(False, "use plain PyTorch in place of compiled kernels")
     attention: str | None = flag(

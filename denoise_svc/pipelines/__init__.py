@@ -18,6 +18,10 @@ def load(
     chosen = registry.for_checkpoint(checkpoint, pipeline)
     if not _runs_transformers(chosen):
         _refuse_layouts(placement, options)
+    if options.quantization and (
+        chosen is None or (issubclass(chosen, DenoiserHalf) and not issubclass(chosen, Sampler))
+    ):
+        raise invalid("quantization", "is for the families that make rollouts, and this model is none; leave it out")
     if chosen is None:
         whole = "diffusers_adapter" if checkpoint.config("model_index.json") else "causal_lm"
         return _own(whole)(checkpoint, placement, options)

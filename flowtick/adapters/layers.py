@@ -9,6 +9,7 @@ from torch import nn
 
 from flowtick.adapters.layouts import LAYOUTS, SCALE_FIRST, Layout
 from flowtick.errors import Error, invalid, quote
+from flowtick.nn import quantized
 from flowtick.protocol.adapter_keys import flattened, own_name, readings
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -47,9 +48,8 @@ class Targets:
         for name, module in transformer.named_modules():
             if isinstance(module, nn.Linear):
                 linears[name] = (module.out_features, module.in_features)
-        parameters = {
-            name: tuple(parameter.shape) for name, parameter in transformer.named_parameters(remove_duplicate=False)
-        }
+        weights = quantized.as_floats(transformer, dict(transformer.named_parameters(remove_duplicate=False)))
+        parameters = {name: tuple(weight.shape) for name, weight in weights.items()}
         # FSDP gives a module a subclass of its own class.
         layouts = [LAYOUTS[kind.__name__] for kind in type(transformer).__mro__ if kind.__name__ in LAYOUTS]
         return cls(linears, parameters, layouts[0] if layouts else None)

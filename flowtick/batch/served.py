@@ -32,6 +32,7 @@ def flags(served: pb.Capabilities, plan: Plan) -> dict[str, Any]:
     """The flags that change results, and the defaults that the batch's rows may take. None stands for unset."""
     return {
         "exact": served.numerics.exact if served.HasField("numerics") else None,
+        "quantization": served.numerics.quantization or None,
         "deterministic": served.deterministic or None,
         "vae_tile_above": served.vae_tile_above or None,
         "patch": {name: change for name, change in served.numerics.structure.items() if ".config." not in name} or None,

@@ -31,6 +31,7 @@ _STACK: dict[type[options.Options], tuple[str, ...]] = {
     options.DenoiserOptions: (
         "vae_tile_above",
         "offload_modulation",
+        "quantization",
         "eager",
         "exact",
         "sequence_parallel",

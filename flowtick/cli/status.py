@@ -27,7 +27,8 @@ def _describe_numerics(capabilities: pb.Capabilities) -> str:
     if not capabilities.HasField("numerics"):
         return ""
     numerics = capabilities.numerics
-    return f"{numerics.kernels}, with {numerics.attention} attention, {'exact' if numerics.exact else 'not exact'}"
+    kernels = f"{numerics.kernels} in {numerics.quantization}" if numerics.quantization else numerics.kernels
+    return f"{kernels}, with {numerics.attention} attention, {'exact' if numerics.exact else 'not exact'}"
 
 
 def _sleep_note(status: pb.Status) -> str:

@@ -17,7 +17,9 @@ _SAMPLING = {
 def add_flags(parser: argparse.ArgumentParser) -> None:
     options.ModelOptions.add_flags(parser, "model", only=("model", "pipeline", "device", "dtype", "threads"))
     options.StackOptions.add_flags(parser, "stack", only=("encoder_device",))
-    options.DenoiserOptions.add_flags(parser, "denoiser", only=("attention", "eager", "offload_modulation"))
+    options.DenoiserOptions.add_flags(
+        parser, "denoiser", only=("attention", "eager", "offload_modulation", "quantization")
+    )
     group = parser.add_argument_group("parameters")
     for name, text in _SAMPLING.items():
         group.add_argument("--" + name.replace("_", "-"), type=int, default=argparse.SUPPRESS, metavar="INT", help=text)

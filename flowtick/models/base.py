@@ -104,6 +104,7 @@ class FlowModel(ABC):
         flags = ["--offload, which keeps the blocks in host memory"]
         if not (self.architecture and "transformer" in names):
             return flags
+        flags.insert(0, "--quantization int8, which halves a 16-bit transformer")
         heads, _ = self.architecture.heads(self.config)
         # A third of a GPU is left to the blocks that are gathered, and to the requests.
         fewest = 1.5 * parameters * placement.dtype.itemsize / max(placement.free_bytes(), 1)

@@ -1,4 +1,4 @@
-"""Where a denoiser's model is built, in one order: it is loaded, patched, sharded or offloaded, and bound."""
+"""Where a denoiser's model is built, in one order: it is loaded, patched, quantised, sharded or offloaded, and bound."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,7 +12,7 @@ from flowtick.errors import invalid
 from flowtick.models import patching
 from flowtick.models.base import FlowModel
 from flowtick.models.transformer import Transformer
-from flowtick.nn import digests, numerics, offloading, sharding
+from flowtick.nn import digests, numerics, offloading, quantized, sharding
 from flowtick.nn.binding import BoundModel
 from flowtick.nn.kernels import probe
 from flowtick.nn.ops import Ops
@@ -40,8 +40,10 @@ def load(family: FlowModel, placement: Placement, options: DenoiserOptions, mesh
         loaded[name] = Loaded(model)
         if patch:
             loaded[name].patched = patching.apply(patch, model, placement.dtype)
+        if options.quantization:
+            _quantize(loaded[name], placement)
         if options.shard_weights:
-            loaded[name].digests = digests.of_model(placement.dtype, model)
+            loaded[name].digests |= digests.of_model(placement.dtype, model)
         if spread:
             spread(model, placement)
             unmapping.copy_weights(model)
@@ -60,7 +62,7 @@ def bind(
     if family.architecture:
         for module, change in structure.changes.items():
             log("warning", "the model runs its own, slower forward pass", module=f"{name}.{module}", change=change)
-    flags = options.exact, options.eager, options.attention
+    flags = options.exact, options.eager, options.attention, options.quantization
     kernels = numerics.kernels_for(model, family.architecture, placement.device, placement.dtype, *flags)
     ranks = Ulysses(mesh.sequence) if mesh and options.sequence_parallel > 1 else ONE_RANK
     bound = BoundModel(model, structure, Ops(kernels, placement.device, placement.dtype, ranks))
@@ -91,15 +93,34 @@ def load_offloaded(family: FlowModel, names: Iterable[str], placement: Placement
             unmapping.copy_weights(family.parts[name])
 
 
+def _quantize(loaded: Loaded, placement: Placement) -> None:
+    """A layer at a time, on the host, where the floats may still be mapped to their files."""
+    layers = set(quantized.int8_layers(loaded.model))
+    if not layers:
+        raise invalid("quantization", "this model has no list of blocks with plain linear layers; leave it out")
+    placement.host().require_room(sum(layer.weight.numel() for layer in layers) // placement.dtype.itemsize)
+    for name, layer in loaded.model.named_modules(remove_duplicate=False):
+        if layer in layers:
+            loaded.digests[f"{name}.weight"] = digests.of(placement.dtype, layer.weight)
+    for layer in layers:
+        quantized.drop_floats(layer, placement.dtype)
+
+
+def _place_whole(model: nn.Module, placement: Placement) -> None:
+    if placement.cuda:
+        placement.require_room(offloading.size(model.parameters(), placement.dtype), ["--offload"])
+    nn.Module.to(model, placement.device)
+
+
 def _spread(family: FlowModel, placement: Placement, options: DenoiserOptions, mesh: Mesh | None) -> Spread | None:
-    """What takes a transformer on the host, and puts some of it on the device. None puts it there whole."""
+    """What takes a transformer on the host, and puts some of it on the device. None loads it straight there."""
     if placement.offload:
         return offloading.offload
     if mesh and options.shard_weights:
         return partial(sharding.shard, mesh=mesh)
     if options.offload_modulation and placement.cuda:
         return partial(offloading.offload_layers, endings=_modulation_layers(family))
-    return None
+    return _place_whole if options.quantization else None
 
 
 def _modulation_layers(family: FlowModel) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from flowtick import wrapping
 from flowtick.device.placement import is_out_of_memory
 from flowtick.errors import invalid, quote
 from flowtick.models import registry
-from flowtick.nn import digests, modules
+from flowtick.nn import digests, quantized
 
 Patch = Callable[[nn.Module], object]
 
@@ -37,8 +37,11 @@ def apply(patch: Patch, model: nn.Module, dtype: torch.dtype) -> dict[str, Tenso
         raise invalid("patch", f"returned another module, a {type(returned).__name__}; change the given one in place")
     if any(map(wrapping.is_peft_layer, model.modules())):
         raise invalid("patch", "added a LoRA of peft's; add that in the trainer, after the patch, and push it")
-    if name := modules.quantised_weight(model):
-        raise invalid("patch", f"quantised {name}, which no trainer could push; leave the weights in floats")
+    if name := quantized.foreign_weight(model):
+        raise invalid(
+            "patch",
+            f"quantised {name}, which no trainer could push; leave the weights in floats, or use --quantization",
+        )
     nn.Module.to(model, device).requires_grad_(False).eval()
     after = digests.of_model(dtype, model)
     tensors = model.state_dict()

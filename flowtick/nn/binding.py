@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from flowtick import wrapping
 from flowtick.errors import invalid, quote
-from flowtick.nn import modules, takeover
+from flowtick.nn import modules, quantized, takeover
 from flowtick.nn.adapters import Applied
 from flowtick.nn.architecture import Sample
 from flowtick.nn.layers import Layers
@@ -37,12 +37,13 @@ class BoundModel:
         self._lora: Applied = ()
         entries = [Entry(vars(model), RUNNING, True), *keeping_inputs(model.modules())]
         entries.append(takeover.forward_of(model, partial(self.forward, modules.own_forward(model))))
+        in_int8 = set(quantized.int8_layers(model) if ops.kernels.int8 else ())
         if self.architecture:
-            self.layers = Layers(ops, model)
+            self.layers = Layers(ops, model, in_int8)
             blocks = [block for blocks in modules.block_lists(model) for block in blocks]
             entries += [takeover.forward_of(wrapping.called(one)) for one in blocks if modules.has_call_of_its_own(one)]
         else:
-            self._own = OwnForward(ops, model, lambda: self._lora)
+            self._own = OwnForward(ops, model, in_int8, lambda: self._lora)
             entries += self._own.entries
         self.takeover = Takeover(entries)
 

@@ -13,6 +13,8 @@ from flowtick.nn import modules
 
 _LIBRARIES = {"torch", "diffusers", "flowtick", *sys.stdlib_module_names} - {"__main__"}
 _DEPTH = 3
+# Where the subclasses are from that a module is given in place, when it is sharded or its floats are dropped.
+_GIVEN_CLASSES = ("torch.distributed.", "flowtick.nn.quantized")
 # Methods that no forward pass calls.
 NO_EFFECT = {"__init__", "extra_repr", "reset_parameters"}
 
@@ -56,14 +58,14 @@ def held_by(value: Any) -> list[Any]:
 
 
 def class_of(value: Any) -> Any:
-    """The one that it had before FSDP gave it a subclass."""
-    return next(base for base in type(value).__mro__ if not base.__module__.startswith("torch.distributed."))
+    """The one that it had before it was given a subclass."""
+    return next(base for base in type(value).__mro__ if not base.__module__.startswith(_GIVEN_CLASSES))
 
 
 def library_class(kind: type) -> Any:
     """The class of torch's or diffusers' that this one is, or derives from."""
     libraries = (base for base in kind.__mro__ if is_library(base.__module__))
-    return next(base for base in libraries if not base.__module__.startswith("torch.distributed."))
+    return next(base for base in libraries if not base.__module__.startswith(_GIVEN_CLASSES))
 
 
 def replaced_methods(kind: type) -> Iterator[str]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flowtick.nn.kernels import Kernels
+from flowtick.nn.kernels.int8 import Addend, Quantized
 from flowtick.nn.updates import LowRank
 
 
@@ -28,6 +29,18 @@ def linear(kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, lor
         if needed(x, weight, bias, *factors):
             return _Linear.apply(kernels, [lora.scaling for lora in loras], x, weight, bias, *factors)
     return _linear(kernels, x, weight, bias, loras)[0]
+
+
+def int8_linear(
+    kernels: Kernels, x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, loras: Sequence[LowRank] = ()
+) -> Tensor:
+    """A weight in floats is rounded at each call, and again for the backward pass, so nothing kept can go stale."""
+    if torch.is_grad_enabled():
+        factors = [factor for lora in loras for factor in (lora.down, lora.up)]
+        matrix, scales = weight if isinstance(weight, Quantized) else (weight, None)
+        if needed(x, matrix, bias, *factors):
+            return _Int8Linear.apply(kernels, [lora.scaling for lora in loras], x, matrix, bias, scales, *factors)
+    return _int8_linear(kernels, x, weight, bias, loras)[0]
 
 
 def tie(value: Tensor, others: Iterable[Tensor]) -> Tensor:
@@ -53,6 +66,38 @@ def _linear(
         y = kernels.matmul(hidden[-1], up, bias, scaling, y)
         bias = None
     return kernels.matmul(x, weight, bias, 1.0, y), hidden
+
+
+def _int8_linear(
+    kernels: Any, x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, loras: Iterable[LowRank]
+) -> tuple[Tensor, list[Tensor]]:
+    """The LoRAs read the unrounded input. The first is added at the end of the large matmul."""
+    int8 = kernels.int8
+    if not isinstance(weight, Quantized):
+        weight = int8.quantize(weight)
+    addends = [Addend(kernels.matmul(x, down), up, scaling) for down, up, scaling in loras]
+    y = int8.matmul(int8.quantize_input(x), weight, bias, addends[0] if addends else None, x.dtype)
+    for hidden, up, scaling in addends[1:]:
+        kernels.matmul(hidden, up, None, scaling, y)
+    return y, [addend.hidden for addend in addends]
+
+
+def _lora_gradients(
+    context: Any, gradient: Tensor, x: Tensor, saved: Sequence[Tensor]
+) -> tuple[list[Tensor | None], list[Addend]]:
+    """Each factor's, and each LoRA's part of the input's. `saved` is each one's hidden rows, and then the factors."""
+    count = len(context.scalings)
+    wanted = context.needs_input_grad[len(context.needs_input_grad) - 2 * count :]
+    multiply = context.kernels.gradient_matmul
+    of_factors = []
+    of_input = []
+    for index, scaling in enumerate(context.scalings):
+        down, up = saved[count + 2 * index : count + 2 * index + 2]
+        of_hidden = multiply(gradient, up, scaling)
+        of_factors.append(multiply(of_hidden.T, x) if wanted[2 * index] else None)
+        of_factors.append(multiply(gradient.T, saved[index], scaling) if wanted[2 * index + 1] else None)
+        of_input.append(Addend(of_hidden, down.T, 1.0))
+    return of_factors, of_input
 
 
 class _Kernel(torch.autograd.Function):
@@ -103,23 +148,59 @@ class _Linear(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, *saved = context.saved_tensors
-        _, _, for_x, for_weight, for_bias, *for_factors = context.needs_input_grad
-        count = len(context.scalings)
+        _, _, for_x, for_weight, for_bias, *_ = context.needs_input_grad
         multiply = context.kernels.gradient_matmul
         of_x = None
-        of_factors = []
         with torch.autocast(gradient.device.type, enabled=False):
-            for index, scaling in enumerate(context.scalings):
-                down, up = saved[count + 2 * index : count + 2 * index + 2]
-                of_hidden = multiply(gradient, up, scaling)
-                of_factors.append(multiply(of_hidden.T, x) if for_factors[2 * index] else None)
-                of_factors.append(multiply(gradient.T, saved[index], scaling) if for_factors[2 * index + 1] else None)
-                if for_x:
-                    of_x = multiply(of_hidden, down, into=of_x)
+            of_factors, addends = _lora_gradients(context, gradient, x, saved)
             if for_x:
+                for addend in addends:
+                    of_x = multiply(addend.hidden, addend.up.T, into=of_x)
                 of_x = multiply(gradient, weight, into=of_x)
             of_weight = multiply(gradient.T, x) if for_weight else None
         return None, None, of_x, of_weight, gradient.sum(0) if for_bias else None, *of_factors
+
+
+class _Int8Linear(torch.autograd.Function):
+    """The gradients pass straight through the rounding."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        kernels: Kernels,
+        scalings: list[float],
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scales: Tensor | None,
+        *factors: Tensor,
+    ) -> Tensor:
+        loras = map(LowRank, factors[::2], factors[1::2], scalings)
+        y, hidden = _int8_linear(kernels, x, weight if scales is None else Quantized(weight, scales), bias, loras)
+        _, _, for_x, for_weight, _, _, *for_factors = context.needs_input_grad
+        kept_x = x.detach() if for_weight or any(for_factors) else None  # without the integers that x carries
+        context.save_for_backward(kept_x, weight if for_x else None, *hidden, *factors)
+        context.kernels = kernels
+        context.scalings = scalings
+        context.scales = scales  # DDP writes the same numbers to a buffer at every pass, which autograd would refuse
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, *saved = context.saved_tensors
+        _, _, for_x, for_weight, for_bias, *_ = context.needs_input_grad
+        int8 = context.kernels.int8
+        of_x = None
+        with torch.autocast(gradient.device.type, enabled=False):
+            of_factors, addends = _lora_gradients(context, gradient, x, saved)
+            if for_x:
+                rounded = int8.quantize(weight) if context.scales is None else Quantized(weight, context.scales)
+                of_x = int8.input_gradient(gradient, rounded, addends[0] if addends else None)
+                for addend in addends[1:]:
+                    context.kernels.gradient_matmul(addend.hidden, addend.up.T, into=of_x)
+            of_weight = int8.weight_gradient(gradient, x) if for_weight else None
+        return None, None, of_x, of_weight, gradient.sum(0) if for_bias else None, None, *of_factors
 
 
 class _Tie(torch.autograd.Function):

@@ -5,7 +5,7 @@ and on a trainer's live one.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ from flowtick import wrapping
 from flowtick.errors import invalid
 from flowtick.nn import gradients, modules
 from flowtick.nn.adapters import Applied, LoraSpans
+from flowtick.nn.kernels.int8 import Quantized
 from flowtick.nn.ops import Ops
+from flowtick.nn.quantized import Int8Linear
 from flowtick.nn.updates import Kronecker, LowRank, Update
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -43,10 +45,13 @@ class Weight:
             tensor = served(self._ops, tensor)
         for adapter, _ in lora:
             if adapter.edits:
-                return self._edited(tensor, lora)
+                return self.edited(tensor, lora)
         return tensor
 
-    def _edited(self, base: Tensor, lora: Applied) -> Tensor:
+    def is_edited(self, lora: Applied) -> bool:
+        return any(self._key in adapter.edits for adapter, _ in lora)
+
+    def edited(self, base: Tensor, lora: Applied) -> Tensor:
         tensor = base
         for adapter, scale in lora:
             edit = adapter.edits.get(self._key)
@@ -59,7 +64,7 @@ class Weight:
         return tensor
 
     def differs_among(self, loras: LoraSpans) -> bool:
-        return len(loras) > 1 and any(self._key in adapter.edits for span in loras for adapter, _ in span.lora)
+        return len(loras) > 1 and any(self.is_edited(span.lora) for span in loras)
 
     def for_rows(self, loras: LoraSpans) -> Tensor:
         """[rows, numbers] for a table, or [1, numbers] if that does for all its rows."""
@@ -69,14 +74,18 @@ class Weight:
 
 
 def served(ops: Ops, tensor: Tensor, any_dtype: bool = False) -> Tensor:
-    if hasattr(tensor, "device_mesh"):
-        remedy = "call fully_shard on each block and then on the whole transformer, and on nothing smaller"
-        raise invalid("model", f"has weights that are still sharded when they are needed; {remedy}")
+    _require_whole(tensor)
     if not (any_dtype or tensor.dtype == ops.dtype or tensor.dtype in _MASTER_DTYPES):
         problem = f"has weights in {tensor.dtype}, and the stack serves {ops.dtype}"
         remedy = f"load it in {ops.dtype} or fp32, or serve with its --dtype; exact=False runs it as it is"
         raise invalid("model", f"{problem}; {remedy}")
     return tensor.to(ops.device, ops.dtype, non_blocking=True)  # offloaded weights wait on the host
+
+
+def _require_whole(tensor: Tensor) -> None:
+    if hasattr(tensor, "device_mesh"):
+        remedy = "call fully_shard on each block and then on the whole transformer, and on nothing smaller"
+        raise invalid("model", f"has weights that are still sharded when they are needed; {remedy}")
 
 
 class Updates:
@@ -189,6 +198,29 @@ class Linear:
         return outer.unflatten(0, (len(x), len(second))).mT.flatten(1) * update.scaling
 
 
+class Int8Layer(Linear):
+    """A linear layer whose large matmul is in int8, whether its module holds floats or integers."""
+
+    def apply(self, x: Tensor, lora: Applied) -> Tensor:
+        kernels = self._ops.kernels
+        weight = self._held(lora) if isinstance(self.base, Int8Linear) else self._weight(lora)
+        updates: list[Any] = self._updates(lora)
+        if x.dtype is self._ops.dtype and Kronecker not in map(type, updates):
+            return gradients.int8_linear(kernels, x, weight, self._bias(lora), updates)
+        return self.add_updates(gradients.int8_linear(kernels, x, weight, self._bias(lora)), x, lora)
+
+    def _held(self, lora: Applied) -> Tensor | Quantized:
+        """An edited weight is summed in floats and then rounded, as a trainer's is."""
+        if self._weight.is_edited(lora):
+            return self._weight.edited(served(self._ops, self.base.floats(), any_dtype=True), lora)
+        integers = self.base._parameters["integers"]
+        scales = self.base._buffers["scales"].view(torch.float32)
+        _require_whole(integers)
+        if integers.is_cpu and self._ops.device.type != "cpu":  # offloaded weights wait on the host
+            return Quantized(*(tensor.to(self._ops.device, non_blocking=True) for tensor in (integers, scales)))
+        return Quantized(integers, scales)
+
+
 class Norm:
     """A layer norm or an RMS norm."""
 
@@ -222,12 +254,12 @@ class Norm:
 class Layers:
     """Any other module. Its attributes are its bound children, a `Weight` for each tensor, and then its own."""
 
-    def __init__(self, ops: Ops, module: nn.Module) -> None:
+    def __init__(self, ops: Ops, module: nn.Module, in_int8: Container[nn.Module] = ()) -> None:
         self.module = module
         self.inner = wrapping.called(module)
         self.has_call_of_its_own = modules.has_call_of_its_own(module)
         for name, child in self.inner._modules.items():
-            setattr(self, name, None if child is None else bind(ops, child))
+            setattr(self, name, None if child is None else bind(ops, child, in_int8))
         for name in self.inner._parameters:
             setattr(self, name, Weight(ops, self.inner, name))
 
@@ -235,15 +267,16 @@ class Layers:
         return getattr(vars(self)["inner"], name)
 
 
-def bind(ops: Ops, module: nn.Module) -> Any:
+def bind(ops: Ops, module: nn.Module, in_int8: Container[nn.Module] = ()) -> Any:
     """A `Linear`, a `Norm` or `Layers`; or a list or a dict of them, for torch's containers."""
     inner: Any = wrapping.called(module)
     if wrapping.is_peft_layer(inner) or isinstance(inner, (nn.Linear, *CONVOLUTIONS)):
-        return Linear(ops, inner)
+        layer = Linear(ops, inner)
+        return Int8Layer(ops, inner) if layer.base in in_int8 else layer
     if isinstance(inner, nn.ModuleList | nn.Sequential):
-        return [bind(ops, child) for child in inner]
+        return [bind(ops, child, in_int8) for child in inner]
     if isinstance(inner, nn.ModuleDict):
-        return {name: bind(ops, child) for name, child in inner.items()}
+        return {name: bind(ops, child, in_int8) for name, child in inner.items()}
     if "eps" in vars(inner) and not inner._modules:
         return Norm(ops, inner)
-    return Layers(ops, module)
+    return Layers(ops, module, in_int8)

@@ -35,11 +35,6 @@ def is_float(tensor: Tensor) -> bool:
     return is_plain(tensor) and tensor.dtype in FLOATS
 
 
-def quantised_weight(model: nn.Module) -> str | None:
-    """The name of one, if the model has any."""
-    return next((name for name, weight in model.named_parameters() if not is_float(weight)), None)
-
-
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [vars(module)[name] for name in _HOOKS]
 

@@ -15,6 +15,7 @@ from flowtick.nn import describing, kernels
 from flowtick.nn.architecture import Architecture
 from flowtick.nn.binding import BoundModel
 from flowtick.nn.kernels import Kernels, probe
+from flowtick.nn.quantized import INT8
 
 # Our CPU kernels give the same bits at any shape, so one small matmul tells them from others.
 _SMALL_SHAPES = ((75, 530),)
@@ -33,9 +34,10 @@ def kernels_for(
     exact: bool = True,
     eager: bool = False,
     attention: str | None = None,
+    quantization: str | None = None,
 ) -> Kernels:
-    """The last three are the denoiser's flags."""
-    return kernels.choose(device, dtype, _head_dim(model, architecture), exact, eager, attention)
+    """The last four are the denoiser's flags."""
+    return kernels.choose(device, dtype, _head_dim(model, architecture), exact, eager, attention, quantization)
 
 
 def describe(family: Any, models: Mapping[str, BoundModel], exact: bool) -> pb.Numerics:
@@ -47,6 +49,7 @@ def describe(family: Any, models: Mapping[str, BoundModel], exact: bool) -> pb.N
         device=ops.device.type,
         kernels=ops.kernels.name,
         attention=ops.kernels.attention_name,
+        quantization=INT8 if ops.kernels.int8 else "",
         threads=max(map(_threads, models.values())),
         digest=" ".join(sorted({digest(family, bound) for bound in models.values()})),
         fallbacks=ops.kernels.fallbacks,  # after the digest, which probes every weight's shape

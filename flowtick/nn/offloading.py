@@ -1,11 +1,11 @@
 """For --offload: a model's blocks wait in host memory, and diffusers' group offloading brings each in for its turn."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from flowtick.device.host_copy import HostCopy, keep_on_host
 from flowtick.device.placement import Placement
@@ -23,18 +23,23 @@ def block_lists(model: nn.Module) -> Iterator[nn.ModuleList]:
             yield from block_lists(child)
 
 
-def parameters_on_device(model: nn.Module) -> int:
+def size(tensors: Iterable[Tensor], dtype: torch.dtype) -> int:
+    """The room that they take, in numbers of the served dtype."""
+    return sum(tensor.numel() if tensor.is_floating_point() else tensor.nbytes // dtype.itemsize for tensor in tensors)
+
+
+def parameters_on_device(model: nn.Module, dtype: torch.dtype) -> int:
     """The most at any time, once it is offloaded."""
-    blocks = [_parameters(block) for block in itertools.chain(*block_lists(model))]
-    return _parameters(model) - sum(blocks) + _BLOCKS_ON_DEVICE * max(blocks, default=0)
+    blocks = [size(block.parameters(), dtype) for block in itertools.chain(*block_lists(model))]
+    return size(model.parameters(), dtype) - sum(blocks) + _BLOCKS_ON_DEVICE * max(blocks, default=0)
 
 
 def offload(model: nn.Module, placement: Placement) -> None:
     """Takes a model that is on the host. All but its blocks go to the device."""
     from diffusers.hooks import apply_group_offloading
 
-    placement.require_room(parameters_on_device(model))
-    placement.host().require_room(_parameters(model))
+    placement.require_room(parameters_on_device(model, placement.dtype))
+    placement.host().require_room(size(model.parameters(), placement.dtype))
     for blocks in block_lists(model):
         keep_on_host(list(blocks), pin=placement.cuda)
         # They are pinned already, and diffusers' own pinning would round each tensor up to a power of two.
@@ -53,7 +58,7 @@ def offload_layers(model: nn.Module, placement: Placement, endings: tuple[str, .
     """For --offload-modulation: the layers whose names end so stay on the host, and each pass copies them in."""
     keep_on_host([layer for name, layer in model.named_modules() if name.endswith(endings)])
     resident = HostCopy(model)
-    placement.require_room(sum(map(torch.Tensor.numel, resident.tensors())), ["--offload"])
+    placement.require_room(size(resident.tensors(), placement.dtype), ["--offload"])
     resident.wake(placement.device)
 
 
@@ -67,7 +72,3 @@ def settle(model: nn.Module) -> None:
 def _hook(block: nn.Module) -> Any:
     registry = getattr(block, "_diffusers_hook", None)
     return registry and registry.get_hook("group_offloading")
-
-
-def _parameters(module: nn.Module) -> int:
-    return sum(map(torch.Tensor.numel, module.parameters()))

@@ -5,7 +5,7 @@ ours. It takes one sample to a call, since torch's other kernels depend on the b
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from flowtick import wrapping
-from flowtick.nn import describing, modules, takeover
+from flowtick.nn import modules, quantized, takeover
 from flowtick.nn.adapters import Applied
 from flowtick.nn.kernels.plain import without_cudnn_attention
-from flowtick.nn.layers import CONVOLUTIONS, ConvolutionWeight, Linear, Weight
+from flowtick.nn.layers import CONVOLUTIONS, ConvolutionWeight, Int8Layer, Linear, Weight
 from flowtick.nn.ops import Ops
 from flowtick.nn.takeover import Entry
 
@@ -35,9 +35,10 @@ Unit = list[Served]
 
 
 class OwnForward:
-    def __init__(self, ops: Ops, model: nn.Module, lora: Callable[[], Applied]) -> None:
+    def __init__(self, ops: Ops, model: nn.Module, in_int8: Container[nn.Module], lora: Callable[[], Applied]) -> None:
         """`lora` gives a denoiser's adapters for the call that is running."""
         self._ops = ops
+        self._in_int8 = in_int8
         self._kept_in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())
         self._blocks = {block for blocks in modules.block_lists(model) for block in blocks}
         self._lora = lora
@@ -75,12 +76,8 @@ class OwnForward:
 
     def _add_linear(self, name: str, adapted: nn.Module, module: nn.Linear) -> Callable[..., Tensor] | None:
         """Returns the layer's forward, if that is to be ours."""
-        layer = Linear(self._ops, adapted)
-        has_own_code = modules.own_forward(module) != nn.Linear.forward.__get__(module)
-        has_own_code = (
-            has_own_code or any(describing.replaced_methods(type(module))) or not modules.is_float(module.weight)
-        )
-        if has_own_code or modules.own_hooks(module):
+        layer = (Int8Layer if module in self._in_int8 else Linear)(self._ops, adapted)
+        if not quantized.is_plain_linear(module):
             # As under peft, the LoRA is added to what the layer and its hooks return.
             self.entries.append(Entry(vars(module), "_call_impl", partial(self._call_and_add, layer, module)))
             return None
@@ -113,9 +110,13 @@ class OwnForward:
                 yield
 
     def _linear(self, layer: Linear, dtype: torch.dtype, x: Tensor) -> Tensor:
-        # The unit has already made the adapters' edits to the layer's tensors.
-        unedited = tuple((adapter._replace(edits={}), scale) for adapter, scale in self._lora())
-        return layer.apply(x.reshape(-1, x.shape[-1]).to(dtype), unedited).view(*x.shape[:-1], -1)
+        # The unit has already made the adapters' edits to the layer's float tensors.
+        left = [(layer.base, "weight")] if isinstance(layer.base, quantized.Int8Linear) else []
+        lora = []
+        for adapter, scale in self._lora():
+            edits = {key: adapter.edits[key] for key in left if key in adapter.edits}
+            lora.append((adapter._replace(edits=edits), scale))
+        return layer.apply(x.reshape(-1, x.shape[-1]).to(dtype), tuple(lora)).view(*x.shape[:-1], -1)
 
     def _call_and_add(self, layer: Linear, module: nn.Module, x: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         y = nn.Module._call_impl(module, x, *arguments, **keywords)

@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from flowtick.device.mesh import Mesh
@@ -10,17 +11,19 @@ from flowtick.device.placement import Placement
 from flowtick.nn import offloading
 
 
-def parameters_on_device(model: nn.Module, ranks: int) -> int:
+def parameters_on_device(model: nn.Module, ranks: int, dtype: torch.dtype) -> int:
     """A share of all, and whole what an offloaded model has on the device, with as much again for gathering it."""
-    return sum(map(Tensor.numel, model.parameters())) // ranks + 2 * offloading.parameters_on_device(model)
+    return offloading.size(model.parameters(), dtype) // ranks + 2 * offloading.parameters_on_device(model, dtype)
 
 
 def shard(model: nn.Module, placement: Placement, mesh: Mesh) -> None:
     """Takes a model that is on the host."""
     from torch.distributed.fsdp import fully_shard
 
-    placement.require_room(parameters_on_device(model, mesh.every_rank.size()), ["more GPUs", "--offload"])
-    for weight in model.parameters():
+    placement.require_room(
+        parameters_on_device(model, mesh.every_rank.size(), placement.dtype), ["more GPUs", "--offload"]
+    )
+    for weight in filter(Tensor.is_floating_point, model.parameters()):
         weight.data = weight.data.to(placement.dtype)  # as each pass would round it; FSDP gathers one dtype
     for module in (*itertools.chain(*offloading.block_lists(model)), model):
         fully_shard(module, mesh=mesh.every_rank, reshard_after_forward=True)

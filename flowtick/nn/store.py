@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from flowtick.checkpoint import Checkpoint
 from flowtick.device.host_copy import HostCopy
 from flowtick.device.placement import Placement
 from flowtick.errors import Error, invalid, quote
-from flowtick.nn import digests, offloading, sharding
+from flowtick.nn import digests, offloading, quantized, sharding
 from flowtick.nn.adapters import Adapter, Residents
 from flowtick.protocol.adapter_keys import FIRST
 
@@ -27,8 +28,15 @@ class Loaded:
     model: nn.Module
     # The tensors that --patch added or changed, as it left them. They stand for the checkpoint's own.
     patched: dict[str, Tensor] = field(default_factory=dict)
-    # By a tensor's name. A sharded model has them all, and any other only those that were asked for.
+    # By a tensor's name. A sharded model has them all, and any other those of its dropped floats and
+    # those that were asked for.
     digests: dict[str, str] = field(default_factory=dict)
+    # Of weights that are held in int8, on the host, for adapters that edit them. An update's are mapped from its file.
+    updated_floats: dict[str, Tensor] = field(default_factory=dict)
+    original_floats: dict[str, Tensor] = field(default_factory=dict)
+
+    def floats(self, name: str) -> Tensor:
+        return self.updated_floats[name] if name in self.updated_floats else self.original_floats[name]
 
 
 class WeightStore:
@@ -51,15 +59,24 @@ class WeightStore:
         # Read here, since FSDP reshards in `state_dict`, which no other thread than the model's may make it do.
         self._shapes = {}
         for name, model in self._models.items():
-            self._shapes[name] = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+            tensors = quantized.as_floats(model, model.state_dict())
+            self._shapes[name] = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
+        self._in_int8 = {name: quantized.held_in_int8(model) for name, model in self._models.items()}
+        for name, layers in self._in_int8.items():
+            for key, layer in layers.items():
+                layer.floats = partial(transformers[name].floats, key)
         # The first transformer's tensors that must stay the checkpoint's, with their names there.
         self._fixed = self._find_fixed(fixed) if fixed else {}
 
     def read_adapter(self, weights: Mapping[str, Tensor], config: pb.LoraConfig) -> Adapter:
         changes = adapters.read_adapter(weights, config, self._models)
-        for own in changes.values():
-            for name in self._fixed.keys() & {*own.differences, *own.replacements}:
+        for transformer, own in changes.items():
+            edited = {*own.differences, *own.replacements}
+            for name in self._fixed.keys() & edited:
                 raise invalid("weights", f"{quote(name)} is read by the encoder too, and takes no adapter; {_FREEZE}")
+            kept = self._transformers[transformer].original_floats
+            with self._originals(transformer) as original:
+                kept |= {name: original(name) for name in self._in_int8[transformer].keys() & edited - kept.keys()}
         return Adapter(changes, self._models, self._residents)
 
     def read_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -125,18 +142,31 @@ class WeightStore:
         with self._originals(transformer) as original:
             for name, tensor in weights.items():
                 new = original(name).clone() if tensor is None else tensor.to(dtype)
-                if sharding.is_sharded(loaded.model):
-                    sharding.write(held[name], new)
-                    loaded.digests[name] = digests.of(dtype, new)
+                if name not in self._in_int8[transformer]:
+                    self._write(loaded, name, held[name], new)
+                    continue
+                for part, numbers in quantized.rounded(new, dtype).items():
+                    key = name.removesuffix("weight") + part
+                    self._write(loaded, key, held[key], numbers)
+                loaded.digests[name] = digests.of(dtype, new)
+                if tensor is None:
+                    loaded.updated_floats.pop(name, None)
                 else:
-                    self._host_copy.replace(held[name], new)
-                    loaded.digests.pop(name, None)
+                    loaded.updated_floats[name] = tensor
+
+    def _write(self, loaded: Loaded, name: str, held: Tensor, new: Tensor) -> None:
+        if sharding.is_sharded(loaded.model):
+            sharding.write(held, new)
+            loaded.digests[name] = digests.of(self._placement.dtype, new)
+        else:
+            self._host_copy.replace(held, new)
+            loaded.digests.pop(name, None)
 
     def _find_fixed(self, starts: tuple[str, ...]) -> dict[str, str]:
         """The encoder takes no updates, so a whole `state_dict()` is taken only if its part is the checkpoint's."""
         stored = self._checkpoint.plain_shapes(self._folder(FIRST))
         held = self._models[FIRST].state_dict(keep_vars=True)
-        fixed = {name: name for name in stored if name.startswith(starts) or name not in held}
+        fixed = {name: name for name in stored if name.startswith(starts) or name not in self._shapes[FIRST]}
         by_tensor = {held[name]: name for name in fixed if name in held and name.startswith(starts)}
         self._shapes[FIRST] = {**stored, **self._shapes[FIRST]}
         return fixed | {name: by_tensor[tensor] for name, tensor in held.items() if tensor in by_tensor}

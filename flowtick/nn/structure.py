@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from flowtick import wrapping
 from flowtick.errors import invalid
-from flowtick.nn import describing, miniature, modules
+from flowtick.nn import describing, miniature, modules, quantized
 from flowtick.nn.architecture import Architecture
 from flowtick.nn.describing import describe
 from flowtick.nn.layers import CONVOLUTIONS
@@ -203,7 +203,10 @@ def _stock(kind: type, config: str) -> nn.Module:
 def _shapes(module: nn.Module) -> dict[str, object]:
     """Of the tensors that a checkpoint holds for the module. A quantised one has its class instead."""
     shapes: dict[str, object] = {}
-    for name, tensor in sorted((module._parameters | module._buffers).items()):
+    tensors: dict[str, Any] = module._parameters | module._buffers
+    if isinstance(module, quantized.Int8Linear):
+        tensors = quantized.as_floats(module, tensors)
+    for name, tensor in sorted(tensors.items()):
         if tensor is not None and name not in module._non_persistent_buffers_set:
             shapes[name] = list(tensor.shape) if modules.is_plain(tensor) else type(tensor).__name__
     return shapes

@@ -10,6 +10,7 @@ from flowtick.training.collating import collate, collate_clean
 from flowtick.training.policy import Step, Velocity, drift, kl, log_prob, step, velocity
 from flowtick.training.preparing import prepare
 from flowtick.training.pushing import push
+from flowtick.training.quantizing import quantize
 
 __all__ = [
     "Batch",
@@ -24,6 +25,7 @@ __all__ = [
     "log_prob",
     "prepare",
     "push",
+    "quantize",
     "step",
     "velocity",
 ]

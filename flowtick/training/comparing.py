@@ -39,6 +39,7 @@ class Comparison:
             matching.require_floats(wrapped, otherwise)
             if family and self.is_known:
                 matching.require_same_structure(wrapped, family, structure, otherwise)
+                matching.follow_quantization(wrapped, self.served.numerics.quantization or None, self.dtype)
                 for name in wrapped.tracked.structure(family.architecture).holding_strays:
                     problem = f"the code on {name} has trainable tensors that are no part of the model"
                     raise invalid(

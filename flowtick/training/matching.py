@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from flowtick.errors import Error, invalid
+from flowtick.errors import Error, invalid, quote
 from flowtick.models import FlowModel
-from flowtick.nn import modules
 from flowtick.nn import numerics as own_numerics
+from flowtick.nn import quantized
 from flowtick.nn.binding import BoundModel
 from flowtick.nn.ops import Ops
 from flowtick.training.batch import Batch
@@ -17,6 +17,13 @@ from flowtick.training.wrappers import Wrapped
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 Numerics = Mapping[str, Any]
+
+
+def served_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    name = str(dtype).removeprefix("torch.")
+    if dtype is not None and name not in DTYPES:
+        raise invalid("dtype", f"must be one of {', '.join(DTYPES)}, as the stack serves, not {quote(dtype)}")
+    return DTYPES.get(name)
 
 
 def numerics_of(batch: Batch) -> Numerics | None:
@@ -41,7 +48,9 @@ def bound_as_served(wrapped: Wrapped, family: type[FlowModel], numerics: Numeric
     require_same_structure(wrapped, family, numerics["structure"], "pass exact=False")
     dtype = DTYPES[numerics["dtype"]]
     flags = True, numerics["kernels"] == "eager", numerics["attention"] if device.type == "cuda" else None
-    kernels = own_numerics.kernels_for(wrapped.model, family.architecture, device, dtype, *flags)
+    quantization = numerics.get("quantization") or None
+    follow_quantization(wrapped, quantization, dtype)
+    kernels = own_numerics.kernels_for(wrapped.model, family.architecture, device, dtype, *flags, quantization)
     if kernels.name != numerics["kernels"]:
         problem = f"was computed with the {numerics['kernels']} kernels, which do not run in this process"
         raise _inexact(problem, "install a C compiler (and Triton, for a GPU) here, or serve with --eager")
@@ -84,9 +93,21 @@ def require_same_structure(
     raise invalid("model", f"{problem}; {remedy}, or {otherwise}")
 
 
+def follow_quantization(wrapped: Wrapped, quantization: str | None, dtype: torch.dtype) -> None:
+    """Note how the stack computes, for a prepared model's own calls. A model without its floats must agree with that."""
+    for rounded_from in wrapped.tracked.rounded_from:
+        if not quantization:
+            remedy = "serve with --quantization int8, or leave out training.quantize"
+            raise invalid("model", f"holds its weights in int8 alone, and the stack computes in floats; {remedy}")
+        if rounded_from != dtype:
+            problem = f"was quantised from {rounded_from}, and the stack serves {dtype}"
+            raise invalid("model", f"{problem}; call training.quantize(model, {dtype})")
+    wrapped.tracked.notes.quantization = quantization
+
+
 def require_floats(wrapped: Wrapped, otherwise: str) -> None:
-    if name := modules.quantised_weight(wrapped.model):
-        problem = f"{wrapped.name}.{name} is quantised, and the stack's is not"
+    if name := quantized.foreign_weight(wrapped.model):
+        problem = f"{wrapped.name}.{name} is quantised, in another way than the stack's"
         raise invalid("model", f"{problem}; load the model in floats of 16 or 32 bits, or {otherwise}")
 
 

@@ -15,26 +15,29 @@ from flowtick.errors import invalid, quote
 from flowtick.models import registry
 from flowtick.nn import binding, modules, numerics
 from flowtick.nn.ops import Ops
+from flowtick.nn.quantized import INT8
 from flowtick.protocol.adapter_keys import FIRST
-from flowtick.training import wrappers
-from flowtick.training.matching import DTYPES
+from flowtick.training import matching, wrappers
 from flowtick.training.wrappers import Wrapped
 
 M = TypeVar("M")
 
 
-def prepare(model: M, dtype: torch.dtype | str | None = None) -> M:
+def prepare(model: M, dtype: torch.dtype | str | None = None, quantization: str | None = None) -> M:
     """Make the model's own forward give the bits of a stack with default flags, and return the model.
 
-    `dtype` is the one that the stack serves: by default, that of the weights in a forward pass. This may come before or
-    after peft, DDP or FSDP2, and twice is once. The functions of this package need no such call.
+    `dtype` is the one that the stack serves: by default, that of the weights in a forward pass. `quantization` is the
+    stack's too: by default, that of the stack which the model was last pushed to. This may come before or after peft,
+    DDP or FSDP2, and twice is once. The functions of this package need no such call.
     """
-    name = str(dtype).removeprefix("torch.")
-    if dtype is not None and name not in DTYPES:
-        raise invalid("dtype", f"must be one of {', '.join(DTYPES)}, as the stack serves, not {quote(dtype)}")
+    served = matching.served_dtype(dtype)
+    if quantization not in (None, INT8):
+        raise invalid("quantization", f'must be "{INT8}" or None, as the stack serves, not {quote(quantization)}')
     for wrapped in wrappers.transformers(model):
         slot, key = modules.forward_slot(wrapped.model)
-        slot[key] = Prepared(wrapped.model, DTYPES.get(name), modules.replaced_forward(wrapped.model, slot.get(key)))
+        slot[key] = Prepared(
+            wrapped.model, served, quantization, modules.replaced_forward(wrapped.model, slot.get(key))
+        )
         _KeepInputs(wrapped.model)
     return model
 
@@ -45,6 +48,7 @@ class Prepared:
 
     model: nn.Module
     dtype: torch.dtype | None
+    quantization: str | None
     # What a user had put in the place of the class's forward.
     replaced: Callable[..., Any] | None
 
@@ -65,7 +69,9 @@ def _forward(prepared: Prepared, *given: Any, **named: Any) -> Any:
     wrapped = Wrapped.of(FIRST, model)
     architecture = registry.architecture_of(model)
     placed = wrapped.device, prepared.dtype or wrapped.dtype
-    ops = Ops(numerics.kernels_for(model, architecture, *placed), *placed)
+    quantization = INT8 if wrapped.tracked.rounded_from else prepared.quantization or wrapped.tracked.notes.quantization
+    matching.follow_quantization(wrapped, quantization, placed[1])
+    ops = Ops(numerics.kernels_for(model, architecture, *placed, quantization=quantization), *placed)
     bound = wrapped.tracked.bound(architecture, ops, within_call=True)
     first = next(
         value for value in (*given, *named.values()) if any(isinstance(one, Tensor) for one in tree_leaves(value))

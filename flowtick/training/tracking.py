@@ -14,6 +14,7 @@ from flowtick.nn import binding
 from flowtick.nn.architecture import Architecture
 from flowtick.nn.binding import BoundModel
 from flowtick.nn.ops import Ops
+from flowtick.nn.quantized import Int8Linear
 from flowtick.nn.structure import Structure
 from flowtick.nn.watching import NOTES, Watch
 
@@ -26,6 +27,8 @@ class Notes:
     tracked: "Tracked | None" = None
     # The ranks that share its weights.
     groups: list[ProcessGroup] | None = None
+    # That of the stack which it was last pushed to, or whose rollouts it last ran.
+    quantization: str | None = None
     # For `comparing.py`, by a tensor's name: this rank's checksum of it when it was last found equal to a stack's,
     # with the identity of that stack's base weights; and its digest, with the checksum that it then had.
     agreed: dict[str, tuple[int, Hashable]] = field(default_factory=dict)
@@ -43,6 +46,8 @@ class Tracked:
         self.watch = Watch(notes.model)
         named = dict(notes.model.named_modules())
         self.sharded: list[Any] = [module for module in named.values() if isinstance(module, FSDPModule)]
+        # The dtypes of the floats that `quantize` has dropped.
+        self.rounded_from = {module.rounded_from for module in named.values() if isinstance(module, Int8Linear)}
         self._with_copies: list[Any] = list(filter(wrapping.holds_copies, named.values()))
         self.adapted: list[Any] = [*filter(wrapping.is_peft_layer, named.values()), *self._with_copies]
         self._dropouts = {name: module for name, module in named.items() if isinstance(module, nn.Dropout) and module.p}

@@ -72,6 +72,8 @@ class Wrapped:
         for module in self.sharded:
             if dtype := module._get_fsdp_state()._mp_policy.param_dtype:
                 return dtype
+        for dtype in self.tracked.rounded_from:
+            return dtype
         dtype = self.tracked.largest_weight().dtype
         return dtype if dtype in modules.FLOATS else self.model.dtype  # type: ignore[return-value]
 

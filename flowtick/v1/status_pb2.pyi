@@ -299,6 +299,7 @@ class Numerics(google.protobuf.message.Message):
     DIGEST_FIELD_NUMBER: builtins.int
     FALLBACKS_FIELD_NUMBER: builtins.int
     STRUCTURE_FIELD_NUMBER: builtins.int
+    QUANTIZATION_FIELD_NUMBER: builtins.int
     exact: builtins.bool
     """False under --no-exact, when a result may depend on the other requests in its tick."""
     dtype: builtins.str
@@ -311,6 +312,8 @@ class Numerics(google.protobuf.message.Message):
     """The CPU threads, if the bits depend on them; otherwise 0."""
     digest: builtins.str
     """Of the forward pass's source, and of the kernels' results on fixed inputs. Two transformers may have one each."""
+    quantization: builtins.str
+    """"int8" under --quantization int8; otherwise empty."""
     @property
     def fallbacks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Each slower way that the kernels had to take when the denoiser started, and why."""
@@ -333,8 +336,9 @@ class Numerics(google.protobuf.message.Message):
         digest: builtins.str = ...,
         fallbacks: collections.abc.Iterable[builtins.str] | None = ...,
         structure: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        quantization: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attention", b"attention", "device", b"device", "digest", b"digest", "dtype", b"dtype", "exact", b"exact", "fallbacks", b"fallbacks", "kernels", b"kernels", "structure", b"structure", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attention", b"attention", "device", b"device", "digest", b"digest", "dtype", b"dtype", "exact", b"exact", "fallbacks", b"fallbacks", "kernels", b"kernels", "quantization", b"quantization", "structure", b"structure", "threads", b"threads"]) -> None: ...
 
 global___Numerics = Numerics
 

@@ -201,7 +201,7 @@ def test_offloading_keeps_two_blocks_at_most_on_the_gpu_and_gives_the_same_bits(
     request = served.guided | WINDOW | {"adapter": "a"}
     assert_same_bits(local.rollout(**request), whole.rollout(**request))
     assert len({model for model, _ in seen}) > 1
-    assert all(count <= offloading.parameters_on_device(model) for model, count in seen)
+    assert all(count <= offloading.parameters_on_device(model, BF16) for model, count in seen)
 
 
 def test_an_offloaded_tick_streams_each_block_once_and_an_update_after_a_failed_pass_is_kept():

@@ -157,6 +157,38 @@ def test_the_drift_is_zero_with_gradients_on_in_any_batch(served, dtype):
     assert training.drift(policy, batch[:3], size=2) == 0.0
 
 
+def test_in_int8_the_drift_is_zero_after_updates_with_or_without_the_floats_and_the_result_is_near_theirs(served):
+    policy, local = served.policy(torch.bfloat16), served.serve(torch.bfloat16, quantization="int8")
+    trained = [weight for weight in policy.parameters() if weight.requires_grad]
+    optimiser = torch.optim.AdamW(trained, 1e-2)
+    requests = [served.guided | WINDOW | {"num_outputs_per_prompt": 2}, served.plain | WINDOW | {"prompt": LONGER}]
+    for update in range(2):
+        local.load_adapter("a", policy)
+        started = [local.start("rollout", **one, adapter="a", seed=update) for one in requests]
+        batch = training.collate(local.finish(started))
+        batch = batch[torch.randperm(len(batch), generator=torch.Generator().manual_seed(0))]
+        step = training.step(policy, batch)
+        assert torch.equal(step.log_prob, batch.log_probs)
+        if update == 0:
+            stock = training.step(policy, batch, exact=False)
+            assert 0 < (step.velocity - stock.velocity).norm() < 0.1 * stock.velocity.norm()
+            gradients = [
+                torch.autograd.grad(
+                    one.log_prob.sum() + one.velocity.square().mean(),
+                    trained,
+                    retain_graph=True,
+                    materialize_grads=True,
+                )
+                for one in (step, stock)
+            ]
+            ours, theirs = (torch.cat([part.flatten() for part in gradient]) for gradient in gradients)
+            assert torch.cosine_similarity(ours, theirs, 0) > 0.95
+        step.log_prob.sum().backward()
+        optimiser.step()
+        training.quantize(policy.base_model.model)
+        assert training.drift(policy, batch) > 0
+
+
 @pytest.mark.parametrize(
     ("release", "dtype", "options"),
     [
@@ -164,6 +196,7 @@ def test_the_drift_is_zero_with_gradients_on_in_any_batch(served, dtype):
         ("U1.5", torch.float16, {}),
         ("U1.5", torch.float32, {}),
         ("U1.5", torch.float32, {"eager": True}),
+        ("U1.5", torch.bfloat16, {"quantization": "int8"}),
         ("U1", torch.bfloat16, {}),
     ],
     ids=str,

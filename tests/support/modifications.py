@@ -212,3 +212,8 @@ def broken(model):
 
 def returning_another(model):
     return nn.Sequential(model)
+
+
+def read_a_weight(model):
+    attention = model.transformer_blocks[0].attn
+    attention.register_forward_hook(lambda module, _, output: _scaled(output, module.to_q.weight.mean()))

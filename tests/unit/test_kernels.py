@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from flowtick.nn.kernels import Kernels, Spans
 from flowtick.nn.kernels.native import BLOCKINGS, NativeKernels
 from flowtick.nn.kernels.plain import ACTIVATIONS
+from flowtick.nn.kernels.probe import widened
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 CPU = torch.device("cpu")
@@ -19,7 +20,7 @@ SHAPES = pytest.mark.parametrize(("inputs", "outputs"), [(1, 16), (30, 5), (64, 
 @pytest.fixture(scope="module")
 def builds():
     widest = BLOCKINGS.get(torch.backends.cpu.get_cpu_capability(), BLOCKINGS["DEFAULT"]).vector
-    return [NativeKernels(blocking) for blocking in BLOCKINGS.values() if blocking.vector <= widest]
+    return [NativeKernels(torch.bfloat16, blocking) for blocking in BLOCKINGS.values() if blocking.vector <= widest]
 
 
 @pytest.fixture
@@ -61,11 +62,19 @@ def test_at_any_vector_width_and_in_either_layout_an_output_is_one_chain_of_mult
             assert torch.equal(y, F.pad(chain, (0, 0, 1, 1), value=7))
 
 
-def test_half_precision_is_computed_in_fp32_and_rounded_once(native):
-    x, weight, bias = (tensor.bfloat16() for tensor in random_layer(4100, 1100, rows=7))
-    expected = native.matmul(x.float(), weight.float(), bias.float()).bfloat16()
-    assert torch.equal(native.matmul(x, weight, bias), expected)
-    assert torch.equal(native.matmul(x, weight, into=bias.repeat(7, 1)), expected)
+@SHAPES
+def test_bf16_is_one_chain_in_fp32_with_each_pair_swapped_whether_or_not_an_instruction_sums_pairs(
+    builds, inputs, outputs
+):
+    x, weight, bias = (tensor.bfloat16() for tensor in random_layer(inputs, outputs, rows=11))
+    swapped = torch.arange(inputs + inputs % 2) ^ 1
+    wide = [F.pad(tensor, (0, inputs % 2))[:, swapped].float() for tensor in (x * 0.3, weight)]
+    expected = builds[0].matmul(*wide, bias.float())
+    amid_nan = F.pad(x, (3, 5), value=torch.nan)[:, 3:-5]
+    for native in builds:
+        for laid_out in (weight, weight.T.contiguous().T):
+            assert torch.equal(native.matmul(amid_nan, laid_out, bias, 0.3), expected.bfloat16())
+            assert torch.equal(native.matmul(x, laid_out, scale=0.3, into=bias.float().repeat(11, 1)), expected)
 
 
 def test_a_matmul_refuses_what_it_would_misread(native):
@@ -100,6 +109,9 @@ def test_the_row_wise_kernels_equal_the_plain_ones(native, width):
         torch.testing.assert_close(
             getattr(native, name)(*tensors, **options), getattr(PLAIN, name)(*tensors, **options)
         )
+        halves = [one.bfloat16() if one is not None and one.is_floating_point() else one for one in tensors]
+        in_fp32 = getattr(native, name)(*map(widened, halves), **options)
+        assert torch.equal(getattr(native, name)(*halves, **options), in_fp32.bfloat16())
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -114,3 +126,20 @@ def test_attention_is_right_and_a_head_of_a_sequence_has_the_same_bits_alone_on_
     for build in builds:
         own = build.attention(query[1:201, 1:2], key[5:605, 1:2], value[5:605, 1:2], **alone)
         assert torch.equal(own, found[1:201, 1:2])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_and_its_gradients_are_torchs_in_double_precision(builds, causal, dtype, tolerance):
+    options = {"queries": Spans.of([1, 400, 37], CPU), "keys": Spans.of([5, 601, 37], CPU), "causal": causal}
+    (query, gradient), (key, value) = torch.randn(2, 438, 3, 10).to(dtype), torch.randn(2, 643, 3, 10).to(dtype)
+
+    def results(kernels, gradient, *inputs):
+        return kernels.attention(*inputs, **options), *kernels.backward(
+            "attention", gradient, inputs, [True] * 3, options
+        )
+
+    expected = results(PLAIN, *doubled(gradient, query, key, value))
+    for build in builds:
+        for ours, theirs in zip(results(build, gradient, query, key, value), expected, strict=True):
+            assert ours.dtype == dtype and (ours - theirs).norm() < tolerance * theirs.norm()

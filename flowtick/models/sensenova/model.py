@@ -14,7 +14,7 @@ from flowtick.checkpoint import Checkpoint, accounting
 from flowtick.errors import invalid, quote
 from flowtick.models.sensenova import source
 from flowtick.models.sensenova.transformer import SUFFIXES, SenseNovaTransformer
-from flowtick.nn import numerics
+from flowtick.nn import numerics, quantized
 from flowtick.nn.binding import BoundModel
 from flowtick.nn.ops import Ops
 from flowtick.nn.structure import Structure
@@ -102,7 +102,10 @@ class SenseNovaModel(ModelMixin, ConfigMixin, PeftAdapterMixin):
         """The clean latents that one guidance branch predicts. `size` is the height and width, and `time` 1 − σ."""
         structure = Structure.of(self, SenseNovaTransformer, within_call=True)
         device, dtype = hidden_states.device, hidden_states.dtype
-        ops = Ops(numerics.kernels_for(self, SenseNovaTransformer, device, dtype), device, dtype)
+        quantization = quantized.INT8 if quantized.held_in_int8(self) else None
+        ops = Ops(
+            numerics.kernels_for(self, SenseNovaTransformer, device, dtype, quantization=quantization), device, dtype
+        )
         bound = BoundModel(self, structure, ops)
         arguments = hidden_states, time, size, prompt_embeds, prompt_positions, thought_token_ids, return_dict
         return bound.calling(lambda: bound.forward(self.forward, *arguments))

@@ -9,7 +9,9 @@ import torch
 from flowtick.errors import Error, invalid, quote
 from flowtick.nn.kernels import attention, probe
 from flowtick.nn.kernels.gpu import GpuKernels
+from flowtick.nn.kernels.int8 import Int8Kernels
 from flowtick.nn.kernels.native import NativeKernels
+from flowtick.nn.kernels.native_int8 import NativeInt8Kernels
 from flowtick.nn.kernels.plain import Kernels, Spans
 
 __all__ = ["Kernels", "Spans", "choose"]
@@ -30,24 +32,30 @@ def choose(
     exact: bool = True,
     eager: bool = False,
     attention_name: str | None = None,
+    quantization: str | None = None,
 ) -> Kernels:
-    """The fastest kernels that work here. The last three arguments are the denoiser's flags."""
+    """The fastest kernels that work here. The last four arguments are the denoiser's flags."""
     if device.type == "cuda":
         chosen = _choose_attention(device, dtype, head_dim, exact, attention_name)
-        kernels = _for_gpu(device, dtype, head_dim, chosen, exact, eager)
+        kernels = _for_gpu(device, dtype, head_dim, chosen, exact, eager, bool(quantization))
     else:
-        kernels = _for_cpu(device, eager, attention_name)
-    kernels.remake = functools.partial(choose, device, dtype, head_dim, exact, eager, attention_name)
+        kernels = _for_cpu(device, dtype, eager, attention_name, bool(quantization))
+    if quantization and kernels.int8 is None:
+        kernels.int8 = Int8Kernels(kernels)
+    kernels.remake = functools.partial(choose, device, dtype, head_dim, exact, eager, attention_name, quantization)
     return kernels
 
 
-def _for_cpu(device: torch.device, eager: bool, attention_name: str | None) -> Kernels:
+def _for_cpu(device: torch.device, dtype: torch.dtype, eager: bool, attention_name: str | None, int8: bool) -> Kernels:
     if attention_name not in (None, "sdpa"):
         raise invalid("attention", f"{attention_name} needs a GPU; leave it out")
     if eager or device.type != "cpu":
         return Kernels()
     try:
-        return NativeKernels()
+        native = NativeKernels(dtype)
+        if int8:
+            native.int8 = NativeInt8Kernels(native)
+        return native
     except (OSError, subprocess.CalledProcessError) as error:
         reason = getattr(error, "stderr", None) or str(error)
         kernels = Kernels()
@@ -56,7 +64,13 @@ def _for_cpu(device: torch.device, eager: bool, attention_name: str | None) -> K
 
 
 def _for_gpu(
-    device: torch.device, dtype: torch.dtype, head_dim: int, chosen: _ChosenAttention, exact: bool, eager: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    chosen: _ChosenAttention,
+    exact: bool,
+    eager: bool,
+    int8: bool,
 ) -> Kernels:
     kernels = GpuKernels(device, chosen.kernel, exact)
     if not eager:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flowtick.device.placement import upload
+from flowtick.nn.kernels.int8 import Int8Kernels
 from flowtick.service.logs import log
 
 _ALIGNMENT = 64
@@ -53,6 +54,8 @@ class Kernels:
     remake: Callable[[], "Kernels"] | None = None
     # Each slower way that these kernels had to take, and why.
     fallbacks: tuple[str, ...] = ()
+    # For the blocks' linear layers, under --quantization int8.
+    int8: Int8Kernels | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.remake or type(self), ()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from flowtick.errors import Error
 from flowtick.nn.kernels.attention import LONG_SEQUENCE, Attention
+from flowtick.nn.kernels.int8 import Addend
 from flowtick.nn.kernels.plain import Kernels, Spans
 
 # Of a row's length. In bf16, one rounding moves a number by up to 2⁻⁸ of it.
@@ -28,6 +29,7 @@ _DISTINCT_ROWS = 251
 SEQUENCES = ((1, 1), (17, 17), (2125, 2125), (128, 128), (201, 201), (700, 700), (1100, 77), (9, 1100))
 _DIGEST_LENGTHS = (150, 201, 150, 139)
 _HEADS = 4
+_RANK = 64
 
 
 class Inputs:
@@ -233,6 +235,10 @@ def _samples(kernels: Kernels, random: Inputs, head_dim: int, shapes: Iterable[t
     yield kernels.attention(query, key, value, queries=spans, keys=spans)
     for outputs, inputs in shapes:
         yield kernels.matmul(random(37, inputs) / 64, random(outputs, inputs), random(outputs))
+        if kernels.int8:
+            x, weight = (kernels.int8.quantize(random(rows, inputs) / 64) for rows in (37, outputs))
+            lora = Addend(random(37, _RANK), random(outputs, _RANK), 0.3)
+            yield kernels.int8.matmul(x, weight, random(outputs), lora, random.dtype)
 
 
 def _query_and_value(kernels: Kernels, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 /* Sums and exponentials in one fixed order. The build has no fast-math, so the bits depend on no vector width. */
 #include <math.h>
-#include <stdint.h>
-#include <string.h>
+
+#include "numbers.h"
 
 #define LANES 16
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
