@@ -1,4 +1,4 @@
-"""Where a denoiser's model is built, in one order: it is loaded, patched, quantised, sharded or offloaded, and bound."""
+"""A denoiser's model is built here, in one order: it is loaded, patched, quantised, sharded or offloaded, and bound."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

@@ -94,7 +94,7 @@ def require_same_structure(
 
 
 def follow_quantization(wrapped: Wrapped, quantization: str | None, dtype: torch.dtype) -> None:
-    """Note how the stack computes, for a prepared model's own calls. A model without its floats must agree with that."""
+    """Note how the stack computes, for a prepared model's own calls. A model without its floats must agree."""
     for rounded_from in wrapped.tracked.rounded_from:
         if not quantization:
             remedy = "serve with --quantization int8, or leave out training.quantize"

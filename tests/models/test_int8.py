@@ -14,7 +14,7 @@ from tests.support import modifications
 from tests.support.checks import assert_same_bits, refused
 from tests.support.families import FAMILIES, Served
 from tests.support.local import Local
-from tests.support.tiny_models import causal_lm
+from tests.support.tiny_models import write_language_model
 
 BF16 = torch.bfloat16
 WINDOW = {"num_inference_steps": 3, "sde_steps": [0, 1], "seed": 0}
@@ -127,13 +127,13 @@ def test_layers_that_are_trained_beside_a_lora_keep_their_floats_and_a_second_lo
 
 def test_a_patched_model_runs_in_int8_but_for_layers_with_code_of_their_own(qwen):
     local = qwen.serve(BF16, quantization="int8", patch="tests.support.modifications:everything")
-    model = qwen.base(BF16)
+    model = qwen.base()
     modifications.everything(model)
     policy = get_peft_model(model, LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False))
     local.load_adapter("a", policy)
     result = local.rollout(**qwen.guided, **WINDOW, adapter="a")
     assert training.drift(policy, result) == 0 < training.drift(policy, result, exact=False) < 0.05
-    assert training.drift(training.quantize(policy), result) == 0
+    assert training.drift(training.quantize(policy, BF16), result) == 0
 
 
 def test_quantize_halves_the_blocks_and_the_lora_saves_in_pefts_format_for_the_float_model(
@@ -190,6 +190,6 @@ def test_a_list_of_layers_in_an_embedder_is_no_list_of_blocks():
 
 def test_what_cannot_run_in_int8_is_refused_at_the_start(qwen, tmp_path):
     with refused("quantization", "families that make rollouts"):
-        Local(causal_lm(tmp_path / "model"), quantization="int8")
+        Local(write_language_model(tmp_path / "model", "qwen3"), quantization="int8")
     with refused("model", "reads or changes the float weight"):
         qwen.serve(quantization="int8", patch="tests.support.modifications:read_a_weight")

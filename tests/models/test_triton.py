@@ -18,8 +18,10 @@ from triton.runtime.jit import create_function_from_signature  # noqa: E402
 
 import flowtick  # noqa: E402
 from flowtick.nn.kernels import Kernels, attention  # noqa: E402
+from flowtick.nn.kernels.int8 import Addend, Int8Kernels  # noqa: E402
+from flowtick.nn.kernels.triton_int8 import TILINGS, FusedKernels, TritonInt8Kernels  # noqa: E402
 from flowtick.nn.kernels.triton_launch import TritonKernels  # noqa: E402
-from tests.support.interpreted import SIZES, call_each  # noqa: E402
+from tests.support.interpreted import INT8_SIZES, SIZES, call_each, check_int8, check_tilings  # noqa: E402
 
 CHECKED = {name + way for name in ("norm", "add_gated", "activate", "rotate") for way in ("", "'s gradient")}
 
@@ -55,7 +57,10 @@ class Recorded(TritonKernels):
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         bound, specialization, options = bind(*arguments, **keywords)
         options, signature, constants, attributes = kernel._pack_args(backend, keywords, bound, specialization, options)
-        self.builds[kernel.__name__, str(specialization)] = ASTSource(kernel, signature, constants, attributes), options
+        self.builds[kernel.__name__, str(specialization), options.num_stages] = (
+            ASTSource(kernel, signature, constants, attributes),
+            options,
+        )
 
     def launch(self, kernel, programs, arguments, constants):
         class Launcher:
@@ -84,7 +89,7 @@ def test_each_kernel_compiles_with_vector_loads_and_no_spills(capability, tmp_pa
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kernels = Recorded(capability)
     call_at_the_published_width(kernels, 37, 2)
-    for (name, _), (source, options) in kernels.builds.items():
+    for (name, *_), (source, options) in kernels.builds.items():
         compiled = triton.compile(source, target=kernels.target, options=options.__dict__)
         # Only a token's one index, of 64 bits, may be read alone.
         accesses = set(re.findall(r"\b(?:ld|st)\.global\S*", compiled.asm["ptx"])) - {"ld.global.b64"}
@@ -93,6 +98,88 @@ def test_each_kernel_compiles_with_vector_loads_and_no_spills(capability, tmp_pa
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
         print(name, usage.split()[-9:])
         assert "STACK:0 " in usage and "LOCAL:0 " in usage, (name, usage)
+
+
+class RecordedInt8(Recorded, FusedKernels):
+    def __init__(self, capability):
+        super().__init__(capability)
+        self.int8.check_rounding = self.int8._require_close = self.check
+        self.int8._tune = lambda *_: TILINGS[0]
+
+
+def call_a_block_in_int8(kernels, tokens, tilings=()):
+    def empty(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16)
+
+    int8, rows = kernels.int8, torch.zeros(tokens, dtype=torch.int64)
+    x = kernels.norm(empty(tokens, 3072), *empty(2, 6144).chunk(2, 1), rows, centred=True, offset=1.0, epsilon=1e-6)
+    kernels.activate(empty(tokens, 12288), None, kind="gelu_tanh")
+    weight, lora = int8.quantize(empty(512, 3072)), Addend(empty(tokens, 64), empty(512, 64), 2.0)
+    y = int8.matmul(int8.quantize_input(x), weight, empty(512), lora, x.dtype)
+    int8.input_gradient(y, weight, Addend(lora.hidden, empty(64, 3072).T, 1.0))
+    for tiling in tilings:
+        int8.launch_matmul(tiling, int8.quantize_input(x), *weight, empty(512), lora, x.dtype)
+
+
+def test_no_count_of_tokens_needs_another_int8_build():
+    kernels = RecordedInt8(90)
+    for tokens in (16, 1, 37):
+        call_a_block_in_int8(kernels, tokens)
+    assert len(kernels.builds) == 7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 163), (89, 99), (90, 227)])
+def test_the_int8_kernels_compile_for_tensor_cores_with_nothing_contracted(
+    capability, shared_kib, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kernels = RecordedInt8(capability)
+    call_a_block_in_int8(kernels, 37, TILINGS[:3] if capability == 89 else TILINGS)
+    for (name, *_), (source, options) in kernels.builds.items():
+        compiled = triton.compile(source, target=kernels.target, options=options.__dict__)
+        ptx = compiled.asm["ptx"]
+        (cubin := tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        print(name, options.num_stages, compiled.metadata.shared, usage.split()[-9:])
+        assert compiled.metadata.shared <= 1024 * shared_kib and "fma.rn" not in ptx
+        assert int(re.search(r"STACK:(\d+)", usage)[1]) == 0, (name, usage)
+        if name == "matmul":
+            assert (
+                re.search(r"wgmma\S*s32.s8.s8" if capability == 90 else r"mma\S*s32.s8.s8", ptx) and "cp.async" in ptx
+            )
+        elif name != "rotate_groups":
+            assert "div.rn.f32" in ptx
+
+
+def test_tuning_takes_the_fastest_tiling_that_fits_and_gives_the_first_ones_bits():
+    class Staged(TritonInt8Kernels):
+        def quantize(self, x):
+            return x, x
+
+        def launch_matmul(self, tiling, *_):
+            if tiling == TILINGS[4]:
+                raise triton.runtime.errors.OutOfResources(2, 1, "shared memory")
+            return torch.tensor(tiling == TILINGS[3])
+
+        def time(self, call, device):
+            return -TILINGS.index(call.args[0])
+
+    assert Staged(None)._tune(2048, 1024, torch.bfloat16, torch.device("cpu")) == TILINGS[2]
+
+
+def test_an_int8_kernel_that_computes_nothing_is_refused():
+    class Idle(FusedKernels):
+        def launch(self, *_, **__):
+            pass
+
+    int8 = Idle(torch.device("cpu"), attention.Attention(), True).int8
+    x = torch.randn(5, 64)
+    with pytest.raises(flowtick.Error, match=r"other integers.*--eager"):
+        int8.quantize(x)
+    rounded = Int8Kernels(Kernels()).quantize(x)
+    with pytest.raises(flowtick.Error, match=r"matmul in int8 is .* away"):
+        int8.matmul(rounded, rounded, None, None, x.dtype)
 
 
 def test_a_kernel_that_computes_nothing_is_refused_at_every_call():
@@ -158,3 +245,12 @@ def test_on_a_gpu_each_kernel_matches_the_plain_one(dtype):
     for size in SIZES[:2]:
         call_each(kernels, "cuda:0", dtype, *size, tokens=70)
     assert {name for name, *_ in kernels._checked} == CHECKED
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_on_a_gpu_the_int8_kernels_give_the_cpus_bits(dtype):
+    kernels = FusedKernels(torch.device("cuda:0"), attention.Attention(), True)
+    for size in (*INT8_SIZES, (3072, 3072)):
+        check_int8(kernels, "cuda:0", dtype, *size, tokens=70)
+    check_tilings(kernels, "cuda:0", dtype)

@@ -68,7 +68,7 @@ def test_a_library_matmul_that_saturates_is_passed_over(monkeypatch):
 def test_the_rotation_is_the_regular_hadamard_matrix(group):
     matrix = torch.ones(1, 1)
     while len(matrix) < group:
-        matrix = torch.kron(matrix, 1 - 2 * torch.eye(4).flip(0))
+        matrix = torch.kron(matrix, 1 - 2 * torch.eye(4))
     assert torch.equal(int8.rotate(torch.eye(3 * group), group), torch.block_diag(matrix, matrix, matrix))
     assert int8.group_size(3 * group) == group
 
@@ -132,14 +132,15 @@ def test_the_gradients_are_near_those_in_floats(builds, tokens, rank):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_layer_agrees_with_comfy_kitchens(builds, dtype):
     """It rotates by a matmul, so a few numbers round the other way. Either is far closer to ours than to the floats."""
-    theirs = pytest.importorskip("comfy_kitchen.backends.eager.quantization")
+    theirs = pytest.importorskip("comfy_kitchen.backends.eager.quantization", reason="pip install comfy-kitchen")
     x, weight, bias = (
         tensor.to(dtype) for tensor in (torch.randn(77, 3072), torch.randn(512, 3072) / 55, torch.randn(512))
     )
     x[:, 5] *= 30
     integers, scales = theirs.quantize_int8_convrot_weight(weight.float(), 256)
     rounded = builds[0].quantize(weight)
-    assert (rounded.integers != integers).float().mean() < 1e-4
+    reversed_groups = integers.unflatten(1, (-1, 256)).flip(2).flatten(1)
+    assert (rounded.integers != reversed_groups).float().mean() < 1e-4
     torch.testing.assert_close(rounded.scales, scales.flatten(), rtol=1e-6, atol=0)
     expected = theirs.int8_linear(x.float(), integers, scales, bias.float(), torch.float32, convrot=True)
     found = builds[0].matmul(builds[0].quantize(x), rounded, bias, None, torch.float32)

@@ -75,9 +75,10 @@ def _for_gpu(
     kernels = GpuKernels(device, chosen.kernel, exact)
     if not eager:
         try:
+            from flowtick.nn.kernels.triton_int8 import FusedKernels
             from flowtick.nn.kernels.triton_launch import TritonKernels
 
-            fused = TritonKernels(device, chosen.kernel, exact)
+            fused = (FusedKernels if int8 else TritonKernels)(device, chosen.kernel, exact)
             independent = probe.rows_are_independent(fused, device, dtype, head_dim)
             kernels = fused
         except torch.OutOfMemoryError:

@@ -9,33 +9,44 @@
 
 typedef union { float real; int32_t bits; } Float;
 
-/* One factor of the Hadamard matrix. It mixes a group's quarters, and interleaves the results. */
-static inline __attribute__((always_inline)) void mix(const float *restrict x, float *restrict y, const int64_t quarter) {
-#pragma omp simd
-    for (int64_t i = 0; i < quarter; i++) {
-        float a = x[i], b = x[quarter + i], c = x[2 * quarter + i], d = x[3 * quarter + i];
-        y[4 * i] = (a + b) + (c - d);
-        y[4 * i + 1] = (a + b) - (c - d);
-        y[4 * i + 2] = (c + d) + (a - b);
-        y[4 * i + 3] = (c + d) - (a - b);
-    }
+#define GROUP_VECTORS (LARGEST_GROUP / VECTOR)
+
+/* The numbers whose places differ from those of `x[at]` in one bit. */
+static inline __attribute__((always_inline)) vector partners(const vector *x, const int at, const int bit) {
+    if (bit >= VECTOR) return x[at ^ bit / VECTOR];
+    vector moved;
+#pragma GCC unroll 16
+    for (int i = 0; i < VECTOR; i++) moved[i] = x[at][i ^ bit];
+    return moved;
+}
+
+/* One factor of the Hadamard matrix, on a whole group in registers. */
+static inline __attribute__((always_inline)) void mix(vector *x, const int stride) {
+    vector pairs[GROUP_VECTORS];
+#pragma GCC unroll 64
+    for (int at = 0; at < GROUP_VECTORS; at++) pairs[at] = x[at] + partners(x, at, stride);
+#pragma GCC unroll 64
+    for (int at = 0; at < GROUP_VECTORS; at++) x[at] = pairs[at] + partners(pairs, at, 2 * stride) - (x[at] + x[at]);
 }
 
 static void rotate_groups(float *x, int64_t width, int64_t group) {
-    float other[LARGEST_GROUP] __attribute__((aligned(64)));
-    for (float *end = x + width; group > 1 && x < end; x += group) {
-        if (group == LARGEST_GROUP) {
-            for (int twice = 0; twice < 2; twice++) {
-                mix(x, other, LARGEST_GROUP / 4);
-                mix(other, x, LARGEST_GROUP / 4);
-            }
-            continue;
-        }
-        for (int64_t mixed = 1; mixed < group; mixed *= 4) {
-            mix(x, other, group / 4);
-            memcpy(x, other, group * sizeof(float));
-        }
+    for (int64_t left = 0; group == LARGEST_GROUP && left < width; left += LARGEST_GROUP) {
+        vector own[GROUP_VECTORS], *whole = (vector *)(x + left);
+#pragma GCC unroll 64
+        for (int at = 0; at < GROUP_VECTORS; at++) own[at] = whole[at];
+        mix(own, 64);
+        mix(own, 16);
+        mix(own, 4);
+        mix(own, 1);
+#pragma GCC unroll 64
+        for (int at = 0; at < GROUP_VECTORS; at++) whole[at] = own[at];
     }
+    for (int64_t stride = group / 4; group < LARGEST_GROUP && stride; stride /= 4)
+        for (float *first = x; first < x + width; first += 4 * stride)
+            for (float *at = first; at < first + stride; at++) {
+                float total = (at[0] + at[stride]) + (at[2 * stride] + at[3 * stride]);
+                for (int i = 0; i < 4; i++) at[i * stride] = total - 2 * at[i * stride];
+            }
 }
 
 /* `factors` may be null. A row's scale is its largest magnitude, or else `least`, times `step`. */

@@ -52,15 +52,17 @@ def step(group: int) -> float:
 
 
 def rotate(x: Tensor, group: int) -> Tensor:
-    """Each group of an fp32 matrix's columns times the regular Hadamard matrix, by additions in a fixed order.
+    """Each group of an fp32 matrix's columns times a regular Hadamard matrix, by additions in a fixed order.
 
-    That matrix is a Kronecker power of the 4×4 one. It spreads an outlier over its group, and is its own inverse.
+    It spreads an outlier over its group. It is a Kronecker power of the 4×4 matrix of ones with −1 on its diagonal.
+    ConvRot's has the rows in reverse, which changes no sum, and would move numbers between a GPU's threads.
     """
-    mixed = 1
-    while mixed < group:
-        a, b, c, d = x.unflatten(1, (-1, 4, group // 4)).unbind(2)
-        x = torch.stack([(a + b) + (c - d), (a + b) - (c - d), (c + d) + (a - b), (c + d) - (a - b)], -1).flatten(1)
-        mixed *= 4
+    stride = group // 4
+    while stride:
+        quarters = x.unflatten(1, (-1, 4, stride))
+        a, b, c, d = quarters.split(1, 2)
+        x = ((a + b) + (c + d) - 2 * quarters).flatten(1)
+        stride //= 4
     return x
 
 
@@ -105,7 +107,7 @@ class Int8Kernels:
         return self._with_lora(y, lora).to(dtype)
 
     def input_gradient(self, gradient: Tensor, weight: Quantized, lora: Addend | None) -> Tensor:
-        """Straight through the rounding. The weight's scales lie along the summed axis, so they go into the gradient."""
+        """The weight's scales lie along the summed axis here, so they are folded into the gradient."""
         rounded = self.round_rows(gradient, weight.scales, 1)
         group = group_size(weight.integers.shape[1])
         scaled = Quantized(rounded.integers, rounded.scales * group**-0.5)

@@ -12,6 +12,7 @@ from flowtick.nn.kernels.native import BLOCKINGS, Matmul, NativeKernels
 from flowtick.nn.kernels.pointers import as_rows, dense, function, pointers, require
 
 IntegerMatmul = Callable[[Tensor, Tensor], Tensor]
+_LIBRARY_FROM = 16
 
 
 class NativeInt8Kernels(Int8Kernels):
@@ -89,7 +90,9 @@ def integer_matmuls() -> dict[str, IntegerMatmul]:
 
 
 def _library_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """oneDNN's, which uses AMX too."""
+    """oneDNN's, which uses AMX too. It misreads a matrix of one column, and gains nothing on a small one."""
+    if min(*left.shape, len(right)) < _LIBRARY_FROM:
+        return _avx2_matmul(left, right)
     return torch._int_mm(left, right.T)
 
 

@@ -16,14 +16,14 @@ from flowtick.nn.kernels.plain import Kernels
 # Numbers for each warp: two loads of 16 bytes for each thread, in bf16.
 _WARP_NUMBERS = 512
 _PROGRAM_NUMBERS = 1024
-_ACTIVATIONS = ("gelu_tanh", "silu")
+ACTIVATIONS = ("gelu_tanh", "silu")
 # How many of a kernel's first inputs are activations. The others are weights and tables.
 _ACTIVATION_INPUTS = {"norm": 1, "add_gated": 2, "activate": 2, "rotate": 1}
 # The places of a kernel's inputs that have a row for each token.
 _TOKEN_INPUTS = {"norm": (0, 3), "add_gated": (0, 1, 3), "activate": (0, 1), "rotate": (0, 2)}
 # A check in fp32 takes up to ten times its activation's memory, so it takes no more tokens than this at a time.
 _CHECKED_TOKENS = 256
-_REMEDY = "start the stack with --eager"
+REMEDY = "start the stack with --eager"
 _PLAIN = Kernels()
 
 
@@ -63,7 +63,7 @@ class TritonKernels(GpuKernels):
         return out
 
     def activate(self, x: Tensor, multiplier: Tensor | None, *, kind: str) -> Tensor:
-        if kind not in _ACTIVATIONS:
+        if kind not in ACTIVATIONS:
             return super().activate(x, multiplier, kind=kind)
         out = torch.empty_like(x, memory_format=torch.contiguous_format)
         self._launch_activate(triton_source.activate, kind, x, multiplier, out)
@@ -95,7 +95,7 @@ class TritonKernels(GpuKernels):
         self, name: str, gradient: Tensor, inputs: Sequence[Any], wanted: Sequence[bool], options: Mapping[str, Any]
     ) -> list[Tensor | None]:
         count = _ACTIVATION_INPUTS.get(name, 0)
-        if any(wanted[count:]) or options.get("kind", "silu") not in _ACTIVATIONS:
+        if any(wanted[count:]) or options.get("kind", "silu") not in ACTIVATIONS:
             return super().backward(name, gradient, inputs, wanted, options)
         self.check_backward(name, gradient, inputs, options)
         found = self._backward(name, gradient.contiguous(), inputs, options)
@@ -120,7 +120,7 @@ class TritonKernels(GpuKernels):
         for tokens in (slice(_CHECKED_TOKENS), slice(-_CHECKED_TOKENS, None)):
             with probe.isolated(_PLAIN, self._device):
                 expected = getattr(_PLAIN, name)(*map(probe.widened, _of_tokens(name, inputs, tokens)), **options)
-                probe.require_close(name, out[tokens] if slots is None else out[slots[tokens]], expected, _REMEDY)
+                probe.require_close(name, out[tokens] if slots is None else out[slots[tokens]], expected, REMEDY)
         self._checked.add(build)
 
     def check_backward(self, name: str, like: Tensor, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
@@ -138,7 +138,7 @@ class TritonKernels(GpuKernels):
         expected = _PLAIN.backward(name, gradient.float(), list(map(probe.widened, inputs)), wanted, options)
         for ours, plain in zip(found, expected, strict=False):
             if plain is not None:
-                probe.require_close(f"{name}'s gradient", ours.flatten(1), plain.flatten(1), _REMEDY)
+                probe.require_close(f"{name}'s gradient", ours.flatten(1), plain.flatten(1), REMEDY)
         self._checked.add(build)
 
     def _backward(self, name: str, gradient: Tensor, inputs: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
@@ -173,7 +173,7 @@ class TritonKernels(GpuKernels):
         tokens, width = x.shape
         out = torch.empty_like(x)
         table_stride = 0 if scale is None or rows is None else scale.stride(0)
-        constants = _norm_constants(width, centred)
+        constants = norm_constants(width, centred)
         grid = (-(-tokens // constants["BLOCK_TOKENS"]),)
         self.launch(
             kernel, grid, (x, scale, third, rows, out, tokens, table_stride, float(offset), float(epsilon)), constants
@@ -205,7 +205,7 @@ class TritonKernels(GpuKernels):
 
 
 @cache
-def _norm_constants(width: int, centred: bool) -> dict[str, int]:
+def norm_constants(width: int, centred: bool) -> dict[str, int]:
     block = next_power_of_2(width)
     tokens = max(2 * _PROGRAM_NUMBERS // block, 1)
     return {

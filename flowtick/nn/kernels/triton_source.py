@@ -17,6 +17,51 @@ def read(pointers, mask):
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
 
 
+@triton.jit
+def normalised(
+    x,
+    scale,
+    shift,
+    rows,
+    token,
+    tokens,
+    table_stride,
+    offset,
+    epsilon,
+    CENTRED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (token < tokens) & (columns < WIDTH)
+    # Spread over the tile, or each thread would read one number and pass it on.
+    table = tl.broadcast_to(columns, (BLOCK_TOKENS, BLOCK))
+    if rows is not None:
+        table += tl.load(rows + token, token < tokens, other=0) * table_stride
+    y = read(x + token * WIDTH + columns, inside)
+    if CENTRED:
+        y = tl.where(inside, y - tl.sum(y, 1, keep_dims=True) / WIDTH, 0.0)
+    y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / WIDTH + epsilon)
+    if scale is not None:
+        y *= offset + read(scale + table, inside)
+    if shift is not None:
+        y += read(shift + table, inside)
+    return y
+
+
+@triton.jit
+def activated(x, multiplier, token, columns, inside, stride, multiplier_stride, GELU: tl.constexpr):
+    y = read(x + token * stride + columns, inside)
+    if GELU:
+        y *= tl.sigmoid(y * (GELU_LINEAR + GELU_CUBIC * y * y))
+    else:
+        y *= tl.sigmoid(y)
+    if multiplier is not None:
+        y *= read(multiplier + token * multiplier_stride + columns, inside)
+    return y
+
+
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["rows"])
 def norm(
     x,
@@ -35,20 +80,11 @@ def norm(
 ):
     """A program for each token, or for a few narrow ones. `scale`, `shift` and `rows` may be None."""
     token = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
+    y = normalised(
+        x, scale, shift, rows, token, tokens, table_stride, offset, epsilon, CENTRED, WIDTH, BLOCK_TOKENS, BLOCK
+    )
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (token < tokens) & (columns < WIDTH)
-    # Spread over the tile, or each thread would read one number and pass it on.
-    table = tl.broadcast_to(columns, (BLOCK_TOKENS, BLOCK))
-    if rows is not None:
-        table += tl.load(rows + token, token < tokens, other=0) * table_stride
-    y = read(x + token * WIDTH + columns, inside)
-    if CENTRED:
-        y = tl.where(inside, y - tl.sum(y, 1, keep_dims=True) / WIDTH, 0.0)
-    y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / WIDTH + epsilon)
-    if scale is not None:
-        y *= offset + read(scale + table, inside)
-    if shift is not None:
-        y += read(shift + table, inside)
     tl.store(out + token * WIDTH + columns, y, inside)
 
 
@@ -74,13 +110,7 @@ def activate(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    y = read(x + token * stride + columns, inside)
-    if GELU:
-        y *= tl.sigmoid(y * (GELU_LINEAR + GELU_CUBIC * y * y))
-    else:
-        y *= tl.sigmoid(y)
-    if multiplier is not None:
-        y *= read(multiplier + token * multiplier_stride + columns, inside)
+    y = activated(x, multiplier, token, columns, inside, stride, multiplier_stride, GELU)
     tl.store(out + token * WIDTH + columns, y, inside)
 
 
