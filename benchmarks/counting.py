@@ -13,9 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 from flowtick.nn.kernels import Kernels, Spans
 from flowtick.nn.kernels.attention import LONG_SEQUENCE
+from flowtick.nn.kernels.int8 import Addend, Int8Kernels, Quantized
 
-# What we take an H100 to sustain in bf16, and the least that a launch takes on it.
-FLOPS_PER_SECOND = {"matmul": 700e12, "cudnn": 650e12, "flash2": 350e12, "between": 1.0}
+# What we take an H100 to sustain in bf16 and in int8, and the least that a launch takes on it.
+FLOPS_PER_SECOND = {"matmul": 700e12, "int8": 1200e12, "cudnn": 650e12, "flash2": 350e12, "between": 1.0}
 BYTES_PER_SECOND = 3e12
 LAUNCH_SECONDS = 2e-6
 # Attention's backward pass, in forward passes.
@@ -92,8 +93,10 @@ class CountedKernels(Kernels):
 
     batch_invariant = True
 
-    def __init__(self, counter: Counter) -> None:
+    def __init__(self, counter: Counter, int8: bool = False) -> None:
         self._counter = counter
+        if int8:
+            self.int8 = CountedInt8Kernels(self, counter)
 
     def differentiable(self, name: str, options: Mapping[str, Any]) -> bool:
         return name == "attention" and _kernel(options["keys"]) == "flash2"
@@ -108,13 +111,13 @@ class CountedKernels(Kernels):
         return [self._one_pass(inputs[0], inputs[0]), *[None] * (len(inputs) - 1)]
 
     def norm(self, x: Tensor, *tables: Any, **options: Any) -> Tensor:
-        return self._one_pass(x)
+        return self._feeding_a_layer(x)
 
     def add_gated(self, x: Tensor, update: Tensor, gate: Tensor, rows: Tensor) -> Tensor:
         return self._one_pass(x, update)
 
     def activate(self, x: Tensor, multiplier: Tensor | None, *, kind: str) -> Tensor:
-        return self._one_pass(x, multiplier)
+        return self._feeding_a_layer(x, multiplier)
 
     def rotate(self, x: Tensor, weight: Tensor | None, rope: Tensor | None, **options: Any) -> Tensor:
         rotated = self._one_pass(x, rope)
@@ -126,9 +129,47 @@ class CountedKernels(Kernels):
         pairs = sum(ours * theirs for ours, theirs in zip(queries.lengths, keys.lengths, strict=True))
         return Fused.apply(self._counter, _kernel(keys), 4 * pairs * query[0].numel(), query, key, value)
 
+    def _feeding_a_layer(self, x: Tensor, *others: Tensor | None) -> Tensor:
+        if not self.int8:
+            return self._one_pass(x, *others)
+        rounded = _empty_quantized(x)
+        out = self._one_pass(x, *others, rounded.integers)
+        vars(out)["quantized"] = rounded
+        return out
+
     def _one_pass(self, x: Tensor, *others: Tensor | None) -> Tensor:
         self._counter.add("between", 0, [x, x, *others])
         return x.new_empty(x.shape)
+
+
+class CountedInt8Kernels(Int8Kernels):
+    """The launches of triton_int8.py."""
+
+    def __init__(self, floats: Kernels, counter: Counter) -> None:
+        super().__init__(floats)
+        self._counter = counter
+
+    def round_rows(self, x: Tensor, factors: Tensor | None, group: int) -> Quantized:
+        out = _empty_quantized(x)
+        self._counter.add("between", 0, [x, *out])
+        return out
+
+    def matmul(self, x: Quantized, weight: Quantized, bias: Any, lora: Addend | None, dtype: torch.dtype) -> Tensor:
+        """A LoRA's product, in bf16, takes twice as long for each number."""
+        out = x.integers.new_empty(len(x.integers), len(weight.integers), dtype=dtype)
+        depth = x.integers.shape[1] + (2 * lora.up.shape[1] if lora else 0)
+        self._counter.add("int8", 2 * out.numel() * depth, [*x, *weight, out, *(lora or ())])
+        return out
+
+    def matmul_back(self, x: Quantized, weight: Tensor, group: int, lora: Addend | None, dtype: torch.dtype) -> Tensor:
+        out = self.matmul(x, Quantized(weight.contiguous(), x.scales), None, lora, dtype)
+        for rotated in (out, lora.up) if lora else (out,):
+            self._counter.add("between", 0, [rotated, rotated])
+        return out
+
+
+def _empty_quantized(like: Tensor) -> Quantized:
+    return Quantized(like.new_empty(like.shape, dtype=torch.int8), like.new_empty(len(like), dtype=torch.float32))
 
 
 def _kernel(keys: Spans) -> str:

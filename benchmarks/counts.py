@@ -11,6 +11,7 @@ from benchmarks import published
 from benchmarks.counting import CountedKernels, Counter, Launch
 from flowtick.models import Inputs
 from flowtick.models.transformer import Transformer
+from flowtick.nn import quantized
 from flowtick.nn.binding import BoundModel
 from flowtick.nn.ops import Ops
 from flowtick.nn.structure import Structure
@@ -55,15 +56,18 @@ class Work(NamedTuple):
         return branches
 
 
-def count(work: Work, ours: bool, update: bool) -> list[Launch]:
+def count(work: Work, ours: bool, update: bool, int8: bool = False) -> list[Launch]:
     """One guided pass; with `update`, also its backward pass, under gradient checkpointing."""
     model = published.random_transformer(work.model.config, _META, torch.bfloat16)
     if work.rank:
         work.model.add_lora(model, work.rank)
+    for layer in quantized.int8_layers(model) if int8 else ():
+        with mock.patch.object(quantized, "rounded", _empty_integers):
+            quantized.drop_floats(layer, torch.bfloat16)
     model.enable_gradient_checkpointing()
     counter = Counter()
     family = work.model.family
-    ops = Ops(CountedKernels(counter), _META, torch.bfloat16)
+    ops = Ops(CountedKernels(counter, int8), _META, torch.bfloat16)
     transformer = Transformer(
         family, model, BoundModel(model, Structure.of(model, family.architecture), ops) if ours else None
     )
@@ -94,10 +98,11 @@ def estimate(launches: list[Launch], side: str) -> float:
 
 def table(work: Work) -> list[str]:
     lines = []
-    totals = {}
+    totals: dict[str, tuple[float, ...]] = {}
     for name in ("tick", "update") if work.rank else ("tick",):
         ours, stock = (count(work, side, update=name == "update") for side in (True, False))
         totals[name] = estimate(ours, "ours"), estimate(stock, "eager"), estimate(as_compiled(stock, ours), "compiled")
+        totals[name] += (estimate(count(work, True, name == "update", int8=True), "ours"),)
         parts = [milliseconds(ours, *kinds) for kinds in (["matmul"], ["cudnn", "flash2"], ["between"])]
         parts.append(1e3 * HOST_SECONDS["ours"] * len(ours))
         counted = [len(ours), sum(launch.flops for launch in ours) / 1e12, *parts]
@@ -108,13 +113,20 @@ def table(work: Work) -> list[str]:
     return lines
 
 
-def _line(name: str, parts: str, ours: float, eager: float, compiled: float) -> str:
+def _line(name: str, parts: str, ours: float, eager: float, compiled: float, int8: float) -> str:
     baselines = " | ".join(f"{theirs:,.0f}: {theirs / ours:.2f}×" for theirs in (eager, compiled))
-    return f"| {name} | {parts} | **{ours:,.0f}** | {baselines} |"
+    return f"| {name} | {parts} | **{ours:,.0f}** | {baselines} | **{int8:,.0f}**: {compiled / int8:.2f}× |"
 
 
 def _empty(*shape: int) -> Tensor:
     return torch.empty(shape, device=_META, dtype=torch.bfloat16)
+
+
+def _empty_integers(weight: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    return {
+        "integers": torch.empty_like(weight, dtype=torch.int8),
+        "scales": weight.new_empty(len(weight), dtype=torch.int32),
+    }
 
 
 def _without_autocast() -> contextlib.AbstractContextManager[object]:
@@ -123,8 +135,8 @@ def _without_autocast() -> contextlib.AbstractContextManager[object]:
 
 
 if __name__ == "__main__":
-    print("| Work | Launches | TFLOP | Matmuls, ms | Attention | Between | Host | Ours | Eager stock | Compiled |")
-    print("|---" * 10 + "|")
+    print("| Work | Launches | TFLOP | Matmuls, ms | Attention | Between | Host | Ours | Eager | Compiled | Int8 |")
+    print("|---" * 11 + "|")
     for one in (
         Work(published.QWEN_IMAGE, 1, 1024, 1024, rank=0),
         Work(published.QWEN_IMAGE, 16, 512, 512),

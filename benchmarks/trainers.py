@@ -58,7 +58,7 @@ class Trainer:
                 gaps.append(gap.detach())
             self._optimiser.step()
         done.drift = float(torch.cat(gaps).expm1().abs().max())
-        done.gradient = torch.cat([weight.grad.flatten() for weight in self.weights if _has_gradient(weight)])
+        done.gradient = torch.cat([weight.grad.flatten() for weight in self.weights if _has_gradient(weight)]).float()
         self._optimiser.zero_grad()
         return done
 
@@ -177,13 +177,35 @@ class Stock(Trainer):
         return np.stack(made.images), window
 
 
-def check(ours: Iteration, stock: Iteration) -> None:
-    """For two iterations from the same weights, in fp32."""
+class StockInt8(Stock):
+    """Compiled, with torchao's int8 in its blocks. It has no backward pass, so an iteration is only the rollouts."""
+
+    def __init__(self, policy: Any, checkpoint: Path) -> None:
+        from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+        def is_base(layer: torch.nn.Module, name: str) -> bool:
+            return isinstance(layer, torch.nn.Linear) and "lora_" not in name
+
+        super().__init__(policy, checkpoint)
+        quantize_(policy.transformer_blocks, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False), is_base)
+        self.compile()
+
+    def iterate(self, requests: Requests) -> Iteration:
+        done = Iteration()
+        with self.timing(done, "rollouts"):
+            self.roll_out(requests, done)
+        return done
+
+
+def check(ours: Iteration, stock: Iteration, rounded: bool = False) -> None:
+    """For two iterations from the same weights: in fp32, or else `rounded` to bf16 or int8 along the way."""
     if ours.drift != 0:
         raise AssertionError(f"the drift is {ours.drift}")
-    np.testing.assert_allclose(np.array(ours.pixels, int), stock.pixels, atol=1, rtol=0)
+    gaps = np.abs(np.array(ours.pixels, int) - stock.pixels)
+    if not (gaps.mean() < 4 if rounded else gaps.max() <= 1):
+        raise AssertionError(f"the images are {gaps.mean():.2g} grey levels apart, and {gaps.max()} at most")
     np.testing.assert_allclose(ours.log_probs, stock.log_probs, atol=1e-5, rtol=0)
-    if not (error := gradient_error(ours, stock)) < 1e-3:
+    if not (error := gradient_error(ours, stock)) < (0.1 if rounded else 1e-3):
         raise AssertionError(f"the gradients are {error:.2g} apart")
 
 

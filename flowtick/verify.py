@@ -21,12 +21,14 @@ from flowtick.checkpoint import Checkpoint, parts
 from flowtick.device.placement import Placement
 from flowtick.errors import invalid
 from flowtick.models import FlowModel, registry
+from flowtick.nn import gradients, kernels, quantized
 from flowtick.options import ModelOptions
 
 _PROMPTS = ("a red circle on the left", "a large blue square at the top of a dark picture", "a triangle")
 _ADAPTER = "verify"
 _RANK = 16
 _ROUNDS = 3
+_WORST_LAYERS = 5
 
 
 class Check(NamedTuple):
@@ -44,6 +46,8 @@ class _Stock(NamedTuple):
     velocity: torch.Tensor
     pixels: np.ndarray
     seconds: float
+    # Under --quantization: how far each layer's output in int8 is from that in floats, on the inputs that it had.
+    layer_errors: dict[str, float]
 
 
 class Verification:
@@ -62,6 +66,7 @@ class Verification:
         self._request = _request(self._model.describe()) | sampling
         # Elsewhere, the kernels' rounding differs from stock's by more.
         self._tight = not self._placement.cuda and self._placement.dtype == torch.float32
+        self._quantization = flags.get("quantization")
 
     def heading(self) -> str:
         placement = self._placement
@@ -74,7 +79,8 @@ class Verification:
         libraries = ("torch", "diffusers", "transformers", "peft")
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries)
         versions = f"flowtick {flowtick.__version__}, {versions}"
-        return f"{model}, {placement.dtype_name}, {device}, {work}\n{versions}"
+        dtype = f"{placement.dtype_name} with {self._quantization}" if self._quantization else placement.dtype_name
+        return f"{model}, {dtype}, {device}, {work}\n{versions}"
 
     def run(self) -> Iterator[Check]:
         stock = self._run_stock()
@@ -115,17 +121,25 @@ class Verification:
             return pipeline(prompt=_PROMPTS[0], generator=torch.Generator().manual_seed(0), **request).images[0]
 
         pipeline.scheduler.step = watched
-        pixels = np.asarray(generate())
+        with _comparing_layers(pipeline.transformer, self._placement, self._quantization) as layer_errors:
+            pixels = np.asarray(generate())
         del pipeline.scheduler.step
-        return _Stock(*seen[0], pixels, _timed(generate))
+        return _Stock(*seen[0], pixels, _timed(generate), layer_errors)
 
     def _parity(self, client: flowtick.Client, stock: _Stock) -> Iterator[Check]:
         same = {"prompt": _PROMPTS[0], "latents": stock.latents, **self._request}
         first = client.rollout(**same, sde_steps=[0], stop_step=1, outputs=["all_velocities"]).torch()
         error = float((first["all_velocities"][:, 0] - stock.velocity).norm() / stock.velocity.norm())
-        yield _at_most("First velocity against stock's, relative", error, 1e-4 if self._tight else 0.1)
+        limit = 0.25 if self._quantization else 1e-4 if self._tight else 0.1
+        yield _at_most("First velocity against stock's, relative", error, limit)
         gaps = np.abs(client.generate(**same).pixels[0].astype(int) - stock.pixels)
-        if self._tight:
+        if self._quantization:  # whose images differ in their details, and are for the user to judge
+            yield Check("Image against stock's, mean grey levels", f"{gaps.mean():.2g}", "", None)
+            errors = stock.layer_errors
+            yield Check("A layer's error in int8, median", f"{statistics.median(errors.values()):.2g}", "", None)
+            for name in sorted(errors, key=errors.__getitem__, reverse=True)[:_WORST_LAYERS]:
+                yield Check(f"Error of {name}", f"{errors[name]:.2g}", "", None)
+        elif self._tight:
             yield _at_most("Image against stock's, most grey levels", gaps.max(), 1)
         else:  # stock also rounds its latents and timesteps at every step
             yield _at_most("Image against stock's, mean grey levels", gaps.mean(), 20)
@@ -201,6 +215,25 @@ def _request(described: Any) -> dict[str, Any]:
     if "image" in described.parameters:
         request["image"] = Image.radial_gradient("L").convert("RGB")
     return request
+
+
+@contextlib.contextmanager
+def _comparing_layers(model: Any, placement: Placement, quantization: str | None) -> Iterator[dict[str, float]]:
+    """Each int8 layer's largest relative error, over the calls that the float model makes meanwhile."""
+    errors: dict[str, float] = {}
+    layers = quantized.int8_layers(model) if quantization else []
+    names = {layer: name for name, layer in model.named_modules()}
+
+    def compare(layer: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
+        chosen = kernels.choose(placement.device, placement.dtype, quantization=quantization)
+        x = inputs[0].reshape(-1, layer.in_features)
+        gap = gradients.int8_linear(chosen, x, layer.weight, layer.bias).float() - output.reshape(len(x), -1)
+        errors[names[layer]] = max(errors.get(names[layer], 0), float(gap.norm() / output.float().norm()))
+
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(compare))
+        yield errors
 
 
 def _mark_image_tokens(model: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -10,11 +10,11 @@ from benchmarks.gpu import results, supervisor
 
 # The main question comes first: for one model, the drift, and an iteration beside stock's, eager and compiled.
 PARTS = [
-    *("qwen", "stock_qwen", "compiled_qwen"),
-    *("probe", "tests", "rollouts"),
-    *("sd3", "stock_sd3", "compiled_sd3"),
+    *("qwen", "int8_qwen", "stock_qwen", "compiled_qwen"),
+    *("int8_rollouts", "int8_step", "probe", "tests", "rollouts"),
+    *("sd3", "int8_sd3", "stock_sd3", "compiled_sd3"),
     *("step", "stock_step", "compiled_step"),
-    *("kernels", "profile", "small_workspace", "sleep", "offload", "two_gpus"),
+    *("kernels", "profile", "int8_profile", "small_workspace", "sleep", "offload", "two_gpus"),
 ]
 
 if __name__ == "__main__":

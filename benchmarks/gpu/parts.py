@@ -34,6 +34,9 @@ def parts(setting: Setting) -> dict[str, Callable[[], results.Result]]:
         "probe": partial(probes.probe, setting),
         "small_workspace": partial(probes.small_workspace, setting),
         "rollouts": partial(training.rollouts, setting),
+        "int8_rollouts": partial(training.rollouts, setting, quantization="int8"),
+        "int8_step": lambda: steps.Steps(setting, quantization="int8").step(),
+        "int8_profile": lambda: steps.Steps(setting, quantization="int8").profile(),
         "offload": partial(training.offloaded, setting),
         "two_gpus": partial(training.two_gpus, setting),
         "step": lambda: steps.Steps(setting).step(),
@@ -46,6 +49,7 @@ def parts(setting: Setting) -> dict[str, Callable[[], results.Result]]:
     }
     for name, model in (("qwen", setting.size.trained_qwen), ("sd3", setting.size.sd3)):
         known[name] = partial(training.iteration, setting, model)
+        known[f"int8_{name}"] = partial(training.iteration, setting, model, "int8")
         known[f"stock_{name}"] = partial(training.stock_iteration, setting, model, compiled=False)
         known[f"compiled_{name}"] = partial(training.stock_iteration, setting, model, compiled=True)
     return known

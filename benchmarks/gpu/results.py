@@ -1,6 +1,7 @@
 """The results' file: a line of JSON for each part, written as the part ends. Runs add to it."""
 
 import contextlib
+import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,15 +49,15 @@ def summary(results: dict[str, Result], parts: list[str]) -> Result:
     """Our speed as a multiple of each baseline's. One that ran on another kind of machine does not count."""
     ratios: dict[str, dict[str, float]] = {}
     lacking = []
-    for part, figure in _COMPARED:
-        ours = results.get(part, {})
+    for kind, (part, figure) in itertools.product(("", "int8_"), _COMPARED):
+        ours = results.get(kind + part, {})
         if figure not in ours:
             continue
-        ratios[f"{part}_{figure}"] = {}
+        found = ratios[f"{kind}{part}_{figure}"] = {}
         for prefix, baseline in _BASELINES.items():
             theirs = results.get(prefix + part, {})
             if figure in theirs and theirs["machine"] == ours["machine"]:
-                ratios[f"{part}_{figure}"][baseline] = round(theirs[figure] / ours[figure], 3)
+                found[baseline] = round(theirs[figure] / ours[figure], 3)
             elif prefix + part not in lacking:
                 lacking.append(prefix + part)
     return {

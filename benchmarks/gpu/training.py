@@ -1,6 +1,7 @@
 """The parts that are a trainer's whole work: an iteration on each side, and rollouts in each layout."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -19,14 +20,22 @@ _MOST_ERROR = 0.25
 _SMALL_GPU_BYTES = 23 * 2**30
 
 
-def iteration(setting: Setting, model: published.Model) -> Result:
-    """With default flags. It fails unless the drift is 0, and the velocity and the gradient are near stock's."""
+def iteration(setting: Setting, model: published.Model, quantization: str | None = None) -> Result:
+    """It fails unless the drift is 0, and the velocity and the gradient are near stock's."""
     policy = setting.policy(model)
-    with _serving(setting, model) as client:
+    if quantization:
+        training.quantize(policy)
+    with _serving(setting, model, quantization=quantization) as client:
         found = _iterate(setting, model, trainers.Ours(policy, client))
         (request,) = setting.groups(model, 0)
         request["num_outputs_per_prompt"] = 1
         rollout = client.rollout(**request, adapter="policy")
+    if quantization:  # stock's forward needs the floats again
+        trained = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
+        del policy
+        gc.collect()
+        policy = setting.policy(model)
+        policy.load_state_dict(trained, strict=False)
     found |= _against_stock(policy, training.collate(rollout))
     near = found["velocity_error"] < _MOST_ERROR and found["gradient_error"] < _MOST_ERROR
     if found["drift"] != 0 or not near:

@@ -31,7 +31,8 @@ def push(client: Client | None, model: Any, name: str = "policy", adapter: str |
     contents = {key: peft_model.contents({key: one}, chosen) for key, one in stack.named().items()}
     if not chosen:
         weights = {key: tensor for own in contents.values() for key, tensor in own.weights().items()}
-        for key in stack.differing({key: tensor for key, tensor in weights.items() if tensor.dtype == torch.int8})[:1]:
+        rounded = {key: tensor for key, tensor in weights.items() if key.endswith((".integers", ".scales"))}
+        for key in stack.differing({key: one for key, one in rounded.items() if not one.is_floating_point()})[:1]:
             remedy = "serve this model's checkpoint, or push the model once before training.quantize"
             raise invalid("model", f"{key} is held in int8 alone, and is not the stack's; {remedy}")
         return _update_base(stack, {key: tensor for key, tensor in weights.items() if tensor.is_floating_point()})

@@ -6,11 +6,13 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from diffusers import QwenImageTransformer2DModel
 from torch._dynamo.utils import counters
 
 import flowtick
 from denoise_svc.budgets import Budgets
 from flowtick import training
+from flowtick.checkpoint import DEMO
 from flowtick.device.placement import Placement
 from flowtick.nn import kernels, numerics, offloading
 from flowtick.nn.architecture import Architecture
@@ -179,6 +181,39 @@ def test_sleep_empties_the_gpu_and_wake_restores_the_results_with_an_update_made
         for name, weight in model.named_parameters():
             assert weight.is_cuda != (offload and "_mod." in name)
         assert np.array_equal(local.rollout(**request).all_latents, before.all_latents) == (None in update.values())
+
+
+@pytest.mark.parametrize("placing", [{}, {"offload_modulation": True}, {"offload": True}], ids=str)
+def test_in_int8_no_step_waits_and_an_update_in_sleep_needs_no_gpu_and_the_trainer_gets_the_same_bits(gpu, placing):
+    local = Local("demo", BF16, device=DEVICE, quantization="int8", **placing)
+    assert (local.capabilities.numerics.kernels, local.capabilities.numerics.fallbacks) == ("triton", [])
+    model = QwenImageTransformer2DModel.from_pretrained(DEMO / "transformer", dtype=BF16).requires_grad_(False)
+    update = {name: weight.mul_(0.9) for name, weight in model.named_parameters() if "blocks.1." in name}
+    local.denoiser.placement.move(local.denoiser.move, asleep=True)
+    with mock.patch.object(fake_gpu.OnGpu, "__new__", side_effect=AssertionError):
+        local.update_weights(update)
+    local.denoiser.placement.move(local.denoiser.move, asleep=False)
+    started = [local.start("rollout", prompt=LONGER, **WINDOW, width=width) for width in (32, 64)]
+    with contextlib.nullcontext() if "offload" in placing else nothing_waits_or_builds(gpu):
+        local.ticker.finish([one.state for one in started])
+    result, _ = local.finish(started)
+    assert (
+        training.drift(torch.nn.Module.to(model, DEVICE), result)
+        == 0
+        == training.drift(training.quantize(model), result)
+    )
+
+
+def test_a_model_that_fits_only_in_int8_loads_without_its_floats_on_the_gpu(gpu, monkeypatch):
+    floats = 2 * on_gpu(Local("demo", BF16, device=DEVICE).denoiser.model.parts["transformer"])
+    monkeypatch.setattr(gpu, "free_bytes", int(0.7 * floats))
+    with refused("model", "--quantization int8"):
+        Local("demo", BF16, device=DEVICE)
+    model = Local("demo", BF16, device=DEVICE, quantization="int8").denoiser.model.parts["transformer"]
+    assert (
+        all(weight.is_cuda for weight in model.parameters())
+        and sum(one.nbytes for one in model.parameters()) < 0.6 * floats
+    )
 
 
 def on_gpu(module):

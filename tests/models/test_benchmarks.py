@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks import counts, iteration, matmul, published, trainers
 from benchmarks.counting import Launch
@@ -16,15 +17,22 @@ from tests.support import forks
 @pytest.mark.parametrize("model", [published.QWEN_IMAGE, published.SD3], ids=lambda model: model.name)
 def test_the_iteration_agrees_with_stocks_at_a_small_size_and_one_that_differs_is_refused(model, tmp_path, monkeypatch):
     compared, check = [], trainers.check
-    monkeypatch.setattr(trainers, "check", lambda *sides: compared.append(sides) or check(*sides))
+    monkeypatch.setattr(trainers, "check", lambda *sides, **how: compared.append(sides) or check(*sides, **how))
+    monkeypatch.setattr(iteration, "fastest_dtype", lambda: torch.float32)
     workload = iteration.Workload(rank=4, side=32, outputs=2)
     with forks.forking():
         report = iteration.race(model.resized(2, heads=1), workload, tmp_path / "model", 1, compiled=False)
-    _, (ours, stock) = compared
-    assert report.startswith(f"**{stock.total / ours.total:.2f}×**") and ours.drift == 0 and ours.gradient.any()
+    _, _, (ours, stock), (in_int8, _) = compared
+    assert (
+        report.startswith(f"In int8 **{stock.total / in_int8.total:.2f}×**") and ours.drift == 0 and ours.gradient.any()
+    )
+    assert f"In floats **{stock.total / ours.total:.2f}×**" in report
     for wrong in ({"drift": 1e-7}, {"gradient": ours.gradient * 1.01}, {"log_probs": np.add(ours.log_probs, 1e-4)}):
         with pytest.raises(AssertionError):
             check(dataclasses.replace(ours, **wrong), stock)
+    for wrong in ({"gradient": ours.gradient * 1.2}, {"pixels": [255 - pixels for pixels in ours.pixels]}):
+        with pytest.raises(AssertionError):
+            check(dataclasses.replace(in_int8, **wrong), stock, rounded=True)
 
 
 def test_an_estimate_counts_the_host_and_gives_compiled_stock_our_fusion():
@@ -36,10 +44,10 @@ def test_an_estimate_counts_the_host_and_gives_compiled_stock_our_fusion():
 
 
 def test_a_block_takes_few_launches_and_the_flops_of_its_formula():
-    def one_more_block(rank, update=False):
+    def one_more_block(rank, update=False, int8=False):
         works = [counts.Work(published.QWEN_IMAGE.resized(blocks), 1, 1024, 1024, rank=rank) for blocks in (2, 2, 3)]
         # The first also makes the tables that later passes keep.
-        _, fewer, more = (counts.count(work, ours=True, update=update) for work in works)
+        _, fewer, more = (counts.count(work, ours=True, update=update, int8=int8) for work in works)
         return len(more) - len(fewer), sum(one.flops for one in more) - sum(one.flops for one in fewer)
 
     block = published.QWEN_IMAGE.resized(1)
@@ -48,6 +56,8 @@ def test_a_block_takes_few_launches_and_the_flops_of_its_formula():
     # A LoRA adds two matmuls for each of its 12 layers.
     assert one_more_block(rank=0) == (33, pytest.approx(flops, rel=1e-3))
     assert one_more_block(rank=64) == (57, pytest.approx(flops * 1.03, rel=0.01))
+    # In int8 its second one ends the large matmul, and only attention's output is rounded in a launch of its own.
+    assert one_more_block(rank=64, int8=True)[0] == 57 - 12 + 2
     assert 3 * flops < one_more_block(rank=64, update=True)[1] < 4 * flops
 
 

@@ -5,7 +5,7 @@ import pytest
 import flowtick
 from tests.support import forks, ranks
 from tests.support.families import FAMILIES, SENSENOVA
-from tests.support.trainer import LAYOUTS, UPDATES
+from tests.support.trainer import LAYOUTS, UPDATES, WITHOUT_FLOATS
 from tools import random_model
 
 OTHERS = [name for name, family in FAMILIES.items() if not family.variant and name != "qwen_image"] + ["sensenova"]
@@ -25,6 +25,20 @@ def test_two_ranks_recompute_every_log_prob_to_the_bit_after_each_update(name, t
             assert found["gaps"] == [0] * 2 * UPDATES and min(found["stale"]) > 0, layout
             assert found["versions"] == first[layout]["versions"] == sorted(set(found["versions"]))
             assert found["gradient_error"] < 0.02, layout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen_image", *OTHERS])
+def test_in_int8_two_ranks_recompute_every_log_prob_to_the_bit_after_each_update(name, tmp_path):
+    family = FAMILIES.get(name, SENSENOVA)
+    folder = family.write(tmp_path / "model")
+    chosen = [*WITHOUT_FLOATS, *LAYOUTS] if name == "qwen_image" else ["FSDP2, LoRA on integers", "FSDP2, fp32 masters"]
+    with forks.serve(folder, pipeline=family.pipeline, dtype="bfloat16", device="cpu", quantization="int8") as stack:
+        for report in ranks.run("tests.support.trainer", stack.address, folder, name, *chosen):
+            for layout in chosen:
+                found = report[layout]
+                assert found["gaps"] == [0] * 2 * UPDATES and min(found["stale"]) > 0, layout
+                assert found["gradient_error"] < 0.03, layout
 
 
 @pytest.mark.parametrize(
@@ -49,10 +63,15 @@ def test_without_the_patch_the_same_trainer_stops_on_every_rank_and_names_the_pr
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_at_the_published_width_two_ranks_under_fsdp2_recompute_the_tuned_paths_log_probs_to_the_bit(tmp_path):
+@pytest.mark.parametrize(("quantization", "layout"), [(None, "FSDP2, LoRA"), ("int8", "FSDP2, LoRA on integers")])
+def test_at_the_published_width_two_ranks_under_fsdp2_recompute_the_tuned_paths_log_probs_to_the_bit(
+    quantization, layout, tmp_path
+):
     folder = random_model.write(tmp_path / "model", layers=2, heads=24, head_dim=128)
-    with forks.serve(folder, dtype="bfloat16", device="cpu") as stack, flowtick.Client(stack.address) as client:
-        assert client.capabilities().numerics.kernels == "native"
-        for report in ranks.run("tests.support.trainer", stack.address, folder, "qwen_image", "FSDP2, LoRA"):
-            found = report["FSDP2, LoRA"]
+    serving = forks.serve(folder, dtype="bfloat16", device="cpu", quantization=quantization)
+    with serving as stack, flowtick.Client(stack.address) as client:
+        numerics = client.capabilities().numerics
+        assert (numerics.kernels, numerics.quantization) == ("native", quantization or "")
+        for report in ranks.run("tests.support.trainer", stack.address, folder, "qwen_image", layout):
+            found = report[layout]
             assert found["gaps"] == [0] * 2 * UPDATES and min(found["stale"]) > 0 and found["gradient_error"] < 0.02

@@ -37,14 +37,14 @@ supervisor.run([sys.executable, "-c", *sys.argv[1:]], ["hangs"], book, 600, 600)
 # The figures that each kind of part must report.
 ITERATION = ("seconds", "rollouts_seconds", "update_seconds")
 FIGURES = {
-    **dict.fromkeys(("qwen", "sd3"), (*ITERATION, "push_seconds", "gradient_error")),
+    **dict.fromkeys(("qwen", "sd3", "int8_qwen", "int8_sd3"), (*ITERATION, "push_seconds", "gradient_error")),
     **dict.fromkeys(("stock_qwen", "compiled_qwen", "stock_sd3", "compiled_sd3"), ITERATION),
-    **dict.fromkeys(("step", "stock_step", "compiled_step"), ("ms", "lora_ms")),
+    **dict.fromkeys(("step", "int8_step", "stock_step", "compiled_step"), ("ms", "lora_ms")),
     **dict.fromkeys(("probe", "small_workspace"), ("batch_invariant", "matmul_first_ms")),
-    **dict.fromkeys(("rollouts", "offload"), ("per_second",)),
+    **dict.fromkeys(("rollouts", "int8_rollouts", "offload"), ("per_second",)),
     "tests": ("pytest",),
     "kernels": ("no-exact",),
-    "profile": ("launches", "top"),
+    **dict.fromkeys(("profile", "int8_profile"), ("launches", "top")),
     "sleep": ("sleep_seconds", "wake_seconds"),
     "two_gpus": ("--cfg-parallel", "--sequence-parallel 2"),
 }

@@ -24,8 +24,9 @@ REQUEST = {"prompt": "a red circle", "negative_prompt": "", "seed": 0, "num_infe
 
 
 @pytest.mark.slow
-def test_each_layout_gives_every_family_one_devices_bits_and_sharding_halves_the_weights(tmp_path):
-    first, second = ranks.run("tests.support.layouts", tmp_path)
+@pytest.mark.parametrize("quantization", [(), ("int8",)], ids=["floats", "int8"])
+def test_each_layout_gives_every_family_one_devices_bits_and_sharding_halves_the_weights(quantization, tmp_path):
+    first, second = ranks.run("tests.support.layouts", tmp_path, *quantization)
     for name in layouts.NAMES:
         assert len(first[name]) == (2 if FAMILIES[name].pipeline else 4)
         for layout, found in first[name].items():
@@ -60,14 +61,16 @@ def test_through_a_gateway_all_layouts_at_once_give_those_bits_and_a_drift_of_ze
         assert training.drift(policy, results[index]) == 0
 
 
-@pytest.mark.parametrize("name", layouts.NAMES)
-def test_offloading_gives_the_same_bits(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "quantization"), [*((name, None) for name in layouts.NAMES), ("wan 2.2 a14b", "int8")]
+)
+def test_offloading_gives_the_same_bits(name, quantization, tmp_path):
     served = Served(FAMILIES[name], tmp_path / "model")
     request = served.guided | {"num_inference_steps": 4, "seed": 0, "adapter": "a"}
     policy = served.policy(BF16)
     results = []
     for offload in (False, True):
-        local = served.serve(BF16, offload=offload)
+        local = served.serve(BF16, offload=offload, quantization=quantization)
         local.load_adapter("a", policy)
         results.append(local.rollout(**request))
     assert_same_bits(*results)

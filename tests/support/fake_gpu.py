@@ -21,7 +21,9 @@ import torch.utils._device
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flowtick.nn.kernels import Spans, probe
+from flowtick.nn.kernels.int8 import Addend, Quantized
 from flowtick.nn.kernels.native import NativeKernels
+from flowtick.nn.kernels.native_int8 import NativeInt8Kernels
 from flowtick.nn.kernels.plain import without_cudnn_attention
 from flowtick.nn.kernels.triton_launch import TritonKernels
 
@@ -34,6 +36,7 @@ MAY_MIX = {aten.copy_, aten._has_compatible_shallow_copy_type, *INDEXING}
 # The probe at its real sizes would take a CPU minutes. tests/unit/test_probes.py runs those.
 PROBED_SEQUENCES = ((1, 1), (17, 17), (201, 201), (150, 9))
 HOST = NativeKernels()
+HOST_INT8 = NativeInt8Kernels(HOST)
 
 
 @dataclass
@@ -165,7 +168,9 @@ def launch(_, kernel, grid, arguments, constants):
     kinds = [getattr(one, "dtype", type(one)) for one in arguments]
     EVENTS.built.add((kernel.__name__, *kinds, *constants.items()))
     arguments = on_host(arguments)
-    if kernel.__name__ == "norm":
+    if kernel.__module__.endswith("int8_source"):
+        launch_int8(kernel.__name__, arguments, constants)
+    elif kernel.__name__ == "norm":
         x, scale, shift, rows, out, _, _, offset, epsilon = arguments
         out.copy_(HOST.norm(x, scale, shift, rows, centred=constants["CENTRED"], offset=offset, epsilon=epsilon))
     elif kernel.__name__ == "add_gated":
@@ -175,6 +180,24 @@ def launch(_, kernel, grid, arguments, constants):
     else:
         x, weight, rope, slots, out, _, epsilon = arguments
         HOST.rotate(x, weight, rope, epsilon=epsilon, out=out, slots=slots)
+
+
+def launch_int8(name, arguments, constants):
+    if name == "matmul":
+        x, weight, row_scales, column_scales, bias, hidden, up, out, *_, scaling = arguments
+        lora = None if hidden is None else Addend(hidden, up, scaling)
+        out.copy_(HOST_INT8.matmul(Quantized(x, row_scales), Quantized(weight, column_scales), bias, lora, out.dtype))
+        return
+    if name == "norm_quantize":
+        x, scale, shift, rows, out, integers, scales, _, _, offset, epsilon, _ = arguments
+        out.copy_(HOST.norm(x, scale, shift, rows, centred=constants["CENTRED"], offset=offset, epsilon=epsilon))
+    elif name == "activate_quantize":
+        x, multiplier, out, integers, scales, *_ = arguments
+        out.copy_(HOST.activate(x, multiplier, kind="gelu_tanh" if constants["GELU"] else "silu"))
+    else:
+        out, _, integers, scales, *_ = arguments
+    for target, found in zip((integers, scales), HOST_INT8.quantize(out), strict=True):
+        target.copy_(found)
 
 
 def flash_attention(query, key, value, query_offsets, key_offsets, longest_query, longest_key, dropout, causal, debug):

@@ -1,4 +1,4 @@
-"""One of two ranks that run every family in each layout, and compare with one device: FOLDER."""
+"""One of two ranks that run every family in each layout, and compare with one device: FOLDER [QUANTIZATION]."""
 
 import dataclasses
 import os
@@ -13,6 +13,7 @@ from denoise_svc.ranks.rank import Rank
 from flowtick import training
 from flowtick.client import peft_model
 from flowtick.device.mesh import Mesh
+from flowtick.nn import quantized
 from flowtick.nn.adapters import lora_of
 from flowtick.options import DenoiserOptions
 from flowtick.v1 import LoraConfig
@@ -44,7 +45,9 @@ def outcomes(rank, rows, lora):
     adapted = lora_of([rank.store.read_adapter(lora, LoraConfig())], [0.7])
     rows = [dataclasses.replace(row, lora=adapted if index % 3 else ()) for index, row in enumerate(rows)]
     found = [rank.velocities(rows), rank.velocities(rows[:1])]
-    shapes = {name: weight.shape for name, weight in rank.models["transformer"].named_parameters()}
+    model = rank.models["transformer"]
+    shapes = {name: weight.shape for name, weight in quantized.as_floats(model, dict(model.named_parameters())).items()}
+    shapes = dict(sorted(shapes.items()))
     generator = torch.Generator().manual_seed(0)
     new = rank.store.read_weights({name: torch.randn(shape, generator=generator) / 9 for name, shape in shapes.items()})
     rank.move(torch.device("cpu"))
@@ -54,17 +57,20 @@ def outcomes(rank, rows, lora):
     return found
 
 
-def differences(served, meshes):
+def differences(served, meshes, quantization=None):
     local = served.serve(torch.bfloat16)
     family, placement = local.denoiser.model, local.denoiser.placement
     rows, lora = rows_of(served, local), peft_model.adapter_tensors(served.policy(torch.bfloat16))
     lora = {key: torch.as_tensor(tensor).detach() for key, tensor in lora.items()}
-    expected = outcomes(Rank(type(family)(family.checkpoint), placement, DenoiserOptions()), rows, lora)
+    expected = outcomes(
+        Rank(type(family)(family.checkpoint), placement, DenoiserOptions(quantization=quantization)), rows, lora
+    )
     assert not all(map(torch.equal, expected[0], expected[2])) and all(map(torch.equal, expected[0], expected[3]))
     found = {}
     for layout, options in LAYOUTS.items():
         if options.sequence_parallel > 1 and family.architecture is None:
             continue
+        options = dataclasses.replace(options, quantization=quantization)
         rank = Rank(type(family)(family.checkpoint), placement, options, meshes[options.sequence_parallel])
         ours = outcomes(rank, rows, lora)
         held = [getattr(weight, "_local_tensor", weight).numel() for weight in rank.models["transformer"].parameters()]
@@ -82,4 +88,4 @@ if __name__ == "__main__":
     ranks.join()
     every_rank = init_device_mesh("cpu", (2,))
     meshes = {size: Mesh(every_rank, dist.new_subgroups(size)[0], 2 // size) for size in (1, 2)}
-    ranks.report({name: differences(served, meshes) for name, served in families.items()})
+    ranks.report({name: differences(served, meshes, *sys.argv[2:]) for name, served in families.items()})

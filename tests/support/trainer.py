@@ -77,6 +77,15 @@ LAYOUTS = {
     "FSDP2, fp32 masters": (torch.float32, lambda model: sharded(wrapped_in_checkpoints(model)), False),
     "DDP, fp32 masters": (torch.float32, lambda model: replicated(checkpointed(model)), True),
 }
+# For a stack in int8 alone.
+WITHOUT_FLOATS = {
+    "FSDP2, LoRA on integers": (
+        torch.bfloat16,
+        lambda model: sharded(training.quantize(adapted(checkpointed(model)))),
+        False,
+    ),
+    "DDP, LoRA on integers": (torch.bfloat16, lambda model: replicated(training.quantize(adapted(model))), True),
+}
 
 
 def requests(family, rank):
@@ -119,7 +128,7 @@ def reference_pass(given, model, batch):
 
 
 def train(client, folder, family, layout, rank):
-    dtype, wrap, autocast = LAYOUTS[layout]
+    dtype, wrap, autocast = (LAYOUTS | WITHOUT_FLOATS)[layout]
     loaded = load(folder, dtype)
     lora = "LoRA" in layout
     plain = {name: adapted(one) if lora else one for name, one in copy.deepcopy(loaded).items()}

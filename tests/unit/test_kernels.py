@@ -94,7 +94,7 @@ def test_an_activation_is_right_over_the_whole_range_and_keeps_nan(native, kind)
 
 
 @pytest.mark.parametrize("width", [6, 50, 3072])
-def test_the_row_wise_kernels_equal_the_plain_ones(native, width):
+def test_the_row_wise_kernels_and_their_gradients_equal_the_plain_ones(native, width):
     x, update = torch.randn(2, 9, width) + 1
     gate, scale, shift = torch.randn(3, 3 * width).chunk(3, 1)
     rows, heads = torch.randint(3, (9,)), x.view(9, -1, 2 if width < 64 else 128)
@@ -103,12 +103,18 @@ def test_the_row_wise_kernels_equal_the_plain_ones(native, width):
         ("norm", (x, scale, shift, rows), {"centred": True, "offset": 1.0, "epsilon": 1e-6}),
         ("norm", (x, scale[0], None, None), {"centred": False, "offset": 0.0, "epsilon": 1e-2}),
         ("add_gated", (x, update, gate, rows), {}),
+        ("activate", (x, update), {"kind": "silu"}),
+        ("activate", (x, None), {"kind": "gelu_tanh"}),
         ("rotate", (heads, torch.randn(heads.shape[2]), rope), {"epsilon": 1e-3}),
         ("rotate", (heads, None, rope), {"epsilon": 0.0}),
     ):
         torch.testing.assert_close(
             getattr(native, name)(*tensors, **options), getattr(PLAIN, name)(*tensors, **options)
         )
+        gradient = torch.randn_like(tensors[0])
+        wanted = [index == 0 or tensor is update for index, tensor in enumerate(tensors)]
+        found, expected = (side.backward(name, gradient, tensors, wanted, options) for side in (native, PLAIN))
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
         halves = [one.bfloat16() if one is not None and one.is_floating_point() else one for one in tensors]
         in_fp32 = getattr(native, name)(*map(widened, halves), **options)
         assert torch.equal(getattr(native, name)(*halves, **options), in_fp32.bfloat16())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flowtick.nn.kernels import compiling
-from flowtick.nn.kernels.plain import ACTIVATIONS, Kernels, Spans
+from flowtick.nn.kernels.plain import ACTIVATIONS, Kernels, Spans, wants_only_activations
 from flowtick.nn.kernels.pointers import as_rows, dense, function, pointers, require, scratch
 
 
@@ -58,7 +58,7 @@ class _Build:
 
     def __init__(self, blocking: Blocking, dtype: torch.dtype) -> None:
         matmuls = compiling.load("attention.c", *blocking.flags(dtype))
-        rowwise = compiling.load("rowwise.c", "-O3", f"-DNUMBER_BYTES={dtype.itemsize}")
+        rowwise = compiling.load("rowwise_gradients.c", "-O3", f"-DNUMBER_BYTES={dtype.itemsize}")
         self.matmul = Matmul(matmuls)
         self.attend = function(matmuls, "attend", pointers=5, sizes=5)
         self.attention_gradient = function(matmuls, "attention_gradient", pointers=8, sizes=5)
@@ -67,6 +67,9 @@ class _Build:
         self.add_gated = function(rowwise, "add_gated", pointers=5, sizes=3)
         self.activate = function(rowwise, "activate", pointers=3, sizes=5)
         self.rotate = function(rowwise, "rotate", pointers=5, sizes=4, reals=1)
+        self.norm_gradient = function(rowwise, "norm_gradient", pointers=5, sizes=4, reals=2)
+        self.activate_gradient = function(rowwise, "activate_gradient", pointers=5, sizes=5)
+        self.rotate_gradient = function(rowwise, "rotate_gradient", pointers=6, sizes=4, reals=1)
 
 
 class NativeKernels(Kernels):
@@ -106,10 +109,13 @@ class NativeKernels(Kernels):
     def backward(
         self, name: str, gradient: Tensor, inputs: Sequence[Any], wanted: Sequence[bool], options: Mapping[str, Any]
     ) -> list[Tensor | None]:
-        if name != "attention":
+        if name == "attention":
+            found = self._attention_gradient(gradient, *inputs, **options)
+        elif wants_only_activations(name, wanted, options):
+            found = self._rowwise_gradient(name, dense(gradient, self.common_dtype(gradient)), inputs, options)
+        else:
             return super().backward(name, gradient, inputs, wanted, options)
-        found = self._attention_gradient(gradient, *inputs, **options)
-        return [one if is_wanted else None for one, is_wanted in zip(found, wanted, strict=True)]
+        return [found[index].to(inputs[index].dtype) if is_wanted else None for index, is_wanted in enumerate(wanted)]
 
     def norm(
         self,
@@ -190,7 +196,37 @@ class NativeKernels(Kernels):
         tensors = [dense(tensor, dtype) for tensor in (query, key, value, gradient, *found)]
         spans = [queries, keys, keys, queries, queries, keys, keys]
         self._each_sequence(self._builds[dtype].attention_gradient, tensors, spans, causal)
-        return [tensor.to(query.dtype) for tensor in found]
+        return found
+
+    def _rowwise_gradient(
+        self, name: str, gradient: Tensor, inputs: Sequence[Any], options: Mapping[str, Any]
+    ) -> list[Any]:
+        """The forward call has checked the shapes."""
+        dtype = gradient.dtype
+        build = self._builds[dtype]
+        out = gradient.new_empty(inputs[0].shape)
+        if name == "add_gated":
+            tensors = None, gradient, dense(inputs[2]), inputs[3], out
+            build.add_gated(*pointers(*tensors), out.shape[1], *out.shape)
+            return [gradient, out]
+        x = as_rows(inputs[0].flatten(1), dtype)
+        if name == "activate":
+            multiplier = as_rows(inputs[1], dtype)
+            outs = [out, None if multiplier is None else torch.empty_like(out)]
+            sizes = x.stride(0), 0 if multiplier is None else multiplier.stride(0), *x.shape
+            build.activate_gradient(
+                *pointers(x, multiplier, gradient, *outs), *sizes, list(ACTIVATIONS).index(options["kind"])
+            )
+            return outs
+        if name == "norm":
+            tensors = x.contiguous(), dense(inputs[1]), gradient, inputs[3], out
+            build.norm_gradient(
+                *pointers(*tensors), x.shape[1], *x.shape, options["centred"], options["offset"], options["epsilon"]
+            )
+        else:
+            turned = x, dense(inputs[1]), dense(inputs[2]), options.get("slots"), gradient, out
+            build.rotate_gradient(*pointers(*turned), x.stride(0), *out.shape, options["epsilon"])
+        return [out]
 
     def _each_sequence(self, kernel: Any, tensors: Sequence[Tensor], spans: Sequence[Spans], causal: bool) -> None:
         """The first two tensors are the queries and the keys."""

@@ -25,6 +25,17 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+# Those that the C and Triton kernels have gradients for.
+SIGMOID_ACTIVATIONS = ("gelu_tanh", "silu")
+# How many of a row-wise kernel's first inputs are activations. The others are weights and tables.
+_ACTIVATION_INPUTS = {"norm": 1, "add_gated": 2, "activate": 2, "rotate": 1}
+
+
+def wants_only_activations(name: str, wanted: Sequence[bool], options: Mapping[str, Any]) -> bool:
+    """Whether a row-wise kernel's backward pass has a fused form, as it does while only a LoRA is trained."""
+    return not any(wanted[_ACTIVATION_INPUTS.get(name, 0) :]) and options.get("kind", "silu") in SIGMOID_ACTIVATIONS
+
+
 class Spans(NamedTuple):
     """Sequences that lie one after another in a tensor."""
 

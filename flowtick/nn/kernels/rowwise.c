@@ -54,6 +54,7 @@ void norm(const number *input, const float *scale, const float *shift, const int
     }
 }
 
+/* `input` may be null. */
 void add_gated(const number *input, const number *update, const float *gate, const int64_t *rows, number *out,
                int64_t stride, int64_t tokens, int64_t width) {
 #pragma omp parallel for schedule(static) if (tokens * width > PARALLEL_FROM)
@@ -61,7 +62,7 @@ void add_gated(const number *input, const number *update, const float *gate, con
         const float *restrict own = gate + rows[t] * stride;
         number *restrict y = out + t * width;
         for (int64_t i = 0; i < width; i++)
-            y[i] = narrow(widen(input[t * width + i]) + own[i] * widen(update[t * width + i]));
+            y[i] = narrow((input ? widen(input[t * width + i]) : 0) + own[i] * widen(update[t * width + i]));
     }
 }
 

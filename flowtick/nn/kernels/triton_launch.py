@@ -11,14 +11,11 @@ from triton import next_power_of_2
 
 from flowtick.nn.kernels import probe, triton_gradients, triton_source
 from flowtick.nn.kernels.gpu import GpuKernels
-from flowtick.nn.kernels.plain import Kernels
+from flowtick.nn.kernels.plain import SIGMOID_ACTIVATIONS, Kernels, wants_only_activations
 
 # Numbers for each warp: two loads of 16 bytes for each thread, in bf16.
 _WARP_NUMBERS = 512
 _PROGRAM_NUMBERS = 1024
-ACTIVATIONS = ("gelu_tanh", "silu")
-# How many of a kernel's first inputs are activations. The others are weights and tables.
-_ACTIVATION_INPUTS = {"norm": 1, "add_gated": 2, "activate": 2, "rotate": 1}
 # The places of a kernel's inputs that have a row for each token.
 _TOKEN_INPUTS = {"norm": (0, 3), "add_gated": (0, 1, 3), "activate": (0, 1), "rotate": (0, 2)}
 # A check in fp32 takes up to ten times its activation's memory, so it takes no more tokens than this at a time.
@@ -63,7 +60,7 @@ class TritonKernels(GpuKernels):
         return out
 
     def activate(self, x: Tensor, multiplier: Tensor | None, *, kind: str) -> Tensor:
-        if kind not in ACTIVATIONS:
+        if kind not in SIGMOID_ACTIVATIONS:
             return super().activate(x, multiplier, kind=kind)
         out = torch.empty_like(x, memory_format=torch.contiguous_format)
         self._launch_activate(triton_source.activate, kind, x, multiplier, out)
@@ -94,8 +91,7 @@ class TritonKernels(GpuKernels):
     def backward(
         self, name: str, gradient: Tensor, inputs: Sequence[Any], wanted: Sequence[bool], options: Mapping[str, Any]
     ) -> list[Tensor | None]:
-        count = _ACTIVATION_INPUTS.get(name, 0)
-        if any(wanted[count:]) or options.get("kind", "silu") not in ACTIVATIONS:
+        if not wants_only_activations(name, wanted, options):
             return super().backward(name, gradient, inputs, wanted, options)
         self.check_backward(name, gradient, inputs, options)
         found = self._backward(name, gradient.contiguous(), inputs, options)
