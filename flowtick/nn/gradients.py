@@ -182,7 +182,7 @@ class _Int8Linear(torch.autograd.Function):
         context.save_for_backward(kept_x, weight if for_x else None, *hidden, *factors)
         context.kernels = kernels
         context.scalings = scalings
-        context.scales = scales  # DDP writes the same numbers to a buffer at every pass, which autograd would refuse
+        context.scales = scales
         return y
 
     @staticmethod

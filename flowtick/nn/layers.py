@@ -214,8 +214,11 @@ class Int8Layer(Linear):
         if self._weight.is_edited(lora):
             return self._weight.edited(served(self._ops, self.base.floats(), any_dtype=True), lora)
         integers = self.base._parameters["integers"]
-        scales = self.base._buffers["scales"].view(torch.float32)
         _require_whole(integers)
+        if integers.dtype is not torch.int8:
+            remedy = "upgrade torch, whose FSDP2 then leaves them as they are, or leave out training.quantize"
+            raise invalid("model", f"has had its int8 weights cast to {integers.dtype}; {remedy}")
+        scales = self.base._parameters["scales"].view(torch.float32)
         if integers.is_cpu and self._ops.device.type != "cpu":  # offloaded weights wait on the host
             return Quantized(*(tensor.to(self._ops.device, non_blocking=True) for tensor in (integers, scales)))
         return Quantized(integers, scales)

@@ -15,11 +15,11 @@ INT8 = "int8"
 
 
 class Int8Linear(nn.Linear):
-    """What an `nn.Linear` becomes in place. Its `integers` shard and offload as its weight did."""
+    """What an `nn.Linear` becomes in place. Its two parameters shard and offload as its weight did."""
 
     integers: nn.Parameter
-    # The bits of fp32 numbers, as int32, so that a cast of the model does not round them.
-    scales: Tensor
+    # The bits of fp32 numbers, as int32, so that no cast rounds them. diffusers' offloading would not keep up a buffer.
+    scales: nn.Parameter
     rounded_from: torch.dtype
     # In a denoiser: its weight in floats, on the host, for an adapter that edits it.
     floats: Callable[[], Tensor]
@@ -75,8 +75,8 @@ def drop_floats(layer: Any, dtype: torch.dtype) -> None:
     tensors = {name: tensor.to(weight.device) for name, tensor in rounded(weight, dtype).items()}
     del layer._parameters["weight"]
     layer.__class__ = Int8Linear
-    layer.integers = nn.Parameter(tensors["integers"], requires_grad=False)
-    layer.register_buffer("scales", tensors["scales"])
+    for name, tensor in tensors.items():
+        layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
     layer.rounded_from = dtype
 
 
@@ -99,8 +99,7 @@ def as_floats(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]
     found = dict(tensors)
     for name, layer in held_in_int8(model).items():
         prefix = name.removesuffix("weight").lstrip(".")
-        del found[f"{prefix}integers"]
-        found.pop(f"{prefix}scales", None)
+        del found[f"{prefix}integers"], found[f"{prefix}scales"]
         found[f"{prefix}weight"] = layer.weight
     return found
 
