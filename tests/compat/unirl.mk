@@ -7,7 +7,7 @@ UNIRL_TESTS := $(UNIRL)/python -m pytest --confcutdir=tests/compat/unirl tests/c
 test-unirl: .venv-unirl/installed
 	$(UNIRL_TESTS) -m "not slow"
 
-# Jobs on two workers.
+# A job for each family, and jobs on two workers.
 test-unirl-slow: .venv-unirl/installed
 	$(UNIRL_TESTS) -m slow
 

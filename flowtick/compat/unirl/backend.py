@@ -2,11 +2,12 @@
 
 from typing import Any
 
-import torch
+from diffusers import ModelMixin
 from unirl.train.backend.fsdp import FSDPBackend
 from unirl.utils.dtypes import parse_torch_dtype
 
-from flowtick import training
+from flowtick.compat import trainers
+from flowtick.compat.unirl import sensenova
 from flowtick.errors import invalid
 
 
@@ -22,11 +23,10 @@ class Backend(FSDPBackend):
         for name in ("lora_cfg", "ema_lora_cfg"):
             if getattr(settings.get(name), "dropout", 0):
                 raise invalid(f"{name}.dropout", "is not part of a rollout, so the ratio would not be 1; set it to 0")
+        if type(bundle).__name__ == "SenseNovaU1Bundle":
+            bundle.transformer = sensenova.Trainable(bundle)
+            settings["block_class_names"] = [sensenova.Block.__name__]
         super().__init__(bundle=bundle, fsdp_cfg=fsdp_cfg, **settings)
-        training.prepare(self.model, self.weight_sync_dtype)
-        self.model.register_forward_hook(_in_fp32)
-
-
-def _in_fp32(model: torch.nn.Module, inputs: Any, output: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
-    """UniRL applies guidance in the dtype of the model's output, and the denoiser applies it in fp32."""
-    return (output[0].float(),)
+        for module in self.model.modules():  # Wan 2.2 has two transformers
+            if isinstance(module, ModelMixin):
+                trainers.prepare(module, self.weight_sync_dtype)

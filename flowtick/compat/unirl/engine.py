@@ -9,16 +9,27 @@ import torch
 from unirl.distributed.group.dispatch import Dispatch, distributed
 from unirl.rollout.engine.base import BaseRolloutEngine
 from unirl.rollout.engine.sigma_verify import verify_engine_used_sigmas
-from unirl.sde.runtime import FlowMatchSchedulePolicy, ensure_sample_sigmas
+from unirl.sde.runtime import ensure_sample_sigmas
 from unirl.utils.dtypes import parse_torch_dtype
 
 from flowtick.client.blocking import Client
 from flowtick.compat import layouts, lora
-from flowtick.compat.unirl import samples
+from flowtick.compat.unirl import families, samples, sensenova
 from flowtick.errors import Error, invalid
 from flowtick.launcher.stack import serve
 
 ADAPTER = "unirl"
+# By the class of the bundle's config.
+FAMILIES = {
+    "SD3PipelineConfig": families.SD3,
+    "QwenImagePipelineConfig": families.QwenImage,
+    "QwenImageEditPlusPipelineConfig": families.QwenImageEditPlus,
+    "Flux2KleinPipelineConfig": families.Flux2Klein,
+    "ZImagePipelineConfig": families.ZImage,
+    "WAN21PipelineConfig": families.Wan21,
+    "WAN22PipelineConfig": families.Wan22,
+    "SenseNovaU1PipelineConfig": sensenova.SenseNova,
+}
 
 
 class RolloutEngine(BaseRolloutEngine):
@@ -44,14 +55,14 @@ class RolloutEngine(BaseRolloutEngine):
         for name, size in (("pp_size", pp_size), ("ep_size", ep_size)):
             if size != 1:
                 raise invalid(name, "has no counterpart in flowtick; set it to 1, and split the model with tp_size")
-        family = type(model_config).__name__
-        if family != "SD3PipelineConfig":
-            raise invalid("model_config", f"is a {family}; flowtick's engine for UniRL takes an SD3PipelineConfig")
+        kind = type(model_config).__name__
+        if kind not in FAMILIES:
+            raise invalid("model_config", f"is a {kind}; flowtick's engine takes one of {', '.join(FAMILIES)}")
+        self._family = FAMILIES[kind](model_config)
         self._sde_type = samples.sde_type(strategy)
-        path = model_config.pretrained_model_ckpt_path
-        self._schedule = FlowMatchSchedulePolicy.from_pretrained(path, shift=model_config.shift)
+        self._schedule = self._family.schedule()
         dtype = parse_torch_dtype(model_config.model_precision, field_name="model_precision")
-        chosen = {"model": path, "dtype": str(dtype).removeprefix("torch.")}
+        chosen = {"model": self._family.path, "dtype": str(dtype).removeprefix("torch.")}
         chosen |= layouts.flags(tp_size, "tp_size", flags or {})
         self._adapter: str | None = None
         self._asleep = False
@@ -65,6 +76,7 @@ class RolloutEngine(BaseRolloutEngine):
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(tp_visible_devices)
         stack = self._closing.enter_context(serve(**chosen))
         self.client = self._closing.enter_context(Client(stack.address, chosen.get("token")))
+        self._capabilities = self.client.capabilities()
 
     def setup(self, *, rank_info: Any, **others: Any) -> None:
         if rank_info.sp_size != 1:
@@ -78,9 +90,11 @@ class RolloutEngine(BaseRolloutEngine):
             return None  # UniRL reads the result of the group's first worker
         ensure_sample_sigmas(sample, self._schedule)
         part = sample.parts[-1]
-        keywords = samples.shared_keywords(part.sampling_params, self._sde_type)
+        groups = samples.groups(self._family, sample)
+        keywords = samples.shared_keywords(self._family, part.sampling_params, self._sde_type)
+        keywords = samples.as_served(self._family, keywords, "image" in groups[0], self._capabilities)
         finished = {}
-        running = self.client.rollout_many(samples.groups(sample), adapter=self._adapter, **keywords)
+        running = self.client.rollout_many(groups, adapter=self._adapter, **keywords)
         with contextlib.closing(running):
             for index, result in running:
                 if isinstance(result, Error):
@@ -89,14 +103,15 @@ class RolloutEngine(BaseRolloutEngine):
         results = [finished[index] for index in sorted(finished)]
         ran = torch.tensor(results[0].sigmas)
         verify_engine_used_sigmas(ran, expected=part.sampling_params.sigmas, engine_name=self._component_name)
-        return self._stamp_output_version(sample.with_parts([*sample.parts[:-1], samples.filled(part, results)]))
+        filled = samples.filled(self._family, part, [group["prompt"] for group in groups], results, self._sde_type)
+        return self._stamp_output_version(sample.with_parts([*sample.parts[:-1], filled]))
 
     def set_lora_from_tensors(
         self, adapter_name: str, lora_tensors: Mapping[str, torch.Tensor], *, peft_config: Any = None
     ) -> None:
         """Load the LoRA that every later rollout uses."""
         if self.client is not None:
-            self.client.load_adapter(ADAPTER, lora.with_alphas(lora_tensors, peft_config or {}))
+            self.client.load_adapter(ADAPTER, self._renamed(lora.with_alphas(lora_tensors, peft_config or {})))
             self._adapter = ADAPTER
 
     set_lora_from_tensors_copy = set_lora_from_tensors
@@ -104,7 +119,10 @@ class RolloutEngine(BaseRolloutEngine):
     def update_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
         """Replace some of the transformer's weights. `WeightSync` calls this for each bucket."""
         if self.client is not None:
-            self.client.update_weights(weights)
+            self.client.update_weights(self._renamed(weights))
+
+    def _renamed(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        return {self._family.weight_name(name): tensor for name, tensor in weights.items()}
 
     def tp_per_stage(self) -> NoReturn:
         """The first thing that a LoRA sync with `verify` asks for."""

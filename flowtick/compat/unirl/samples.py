@@ -6,24 +6,19 @@ from typing import Any
 
 import torch
 from unirl.sde.noise import derive_denoise_step_seed
-from unirl.types.conditions import TextEmbedCondition
 from unirl.types.noise_recipe import NoiseRecipe
-from unirl.types.primitives import Images, Texts
 from unirl.types.segments.latent import LatentSegment
 
+from flowtick import v1 as pb
 from flowtick.client.result import Result
+from flowtick.compat.unirl.families import Family, Tensors
 from flowtick.errors import invalid, quote
+from flowtick.protocol.parameters import IMAGE
 
 _SDE_TYPES = {"flow": "sde", "cps": "cps", "dance": "dance_sde"}
-_UNSUPPORTED = (
-    "taylor_cache_interval",
-    "taylor_cache_order",
-    "distilled_guidance_scale",
-    "guidance_scale_2",
-    "strength",
-)
-# UniRL's name for each prompt, and the prefix of ours.
-_PROMPTS = {"text": "", "negative_text": "negative_"}
+_UNSUPPORTED = ("taylor_cache_interval", "taylor_cache_order", "distilled_guidance_scale", "strength")
+# A result's tensors that have one shape for all the prompts of a sample.
+_OF_OUTPUTS = ("pixels", "latents", "all_latents", "all_next_latents", "all_log_probs")
 
 
 def sde_type(strategy: Any) -> str:
@@ -34,7 +29,7 @@ def sde_type(strategy: Any) -> str:
     return _SDE_TYPES[name]
 
 
-def shared_keywords(params: Any, kind: str) -> dict[str, Any]:
+def shared_keywords(family: Family, params: Any, kind: str) -> dict[str, Any]:
     """What the sample's requests have in common. `params` has its sigmas, and `kind` is the engine's SDE type."""
     for name in _UNSUPPORTED:
         if getattr(params, name) is not None:
@@ -43,15 +38,11 @@ def shared_keywords(params: Any, kind: str) -> dict[str, Any]:
         raise invalid("sampler_kwargs", f"{quote(list(params.sampler_kwargs))} are not supported; leave them out")
     if params.sde_strategy is not None and sde_type(params.sde_strategy) != kind:
         raise invalid("sde_strategy", "differs from the engine's strategy; give both the pipeline's")
-    outputs = ["pixels", "latents", "prompt_embeds", "pooled_prompt_embeds"]
-    if params.guidance_scale > 1:
-        outputs += ["negative_prompt_embeds", "negative_pooled_prompt_embeds"]
-    keywords = {
+    outputs = ["pixels", "latents", *family.outputs(params)]
+    keywords = family.keywords(params) | {
         "height": params.height,
         "width": params.width,
-        "guidance_scale": params.guidance_scale,
-        "max_sequence_length": params.max_sequence_length,
-        "sigmas": params.sigmas[:-1].tolist(),
+        "sigmas": family.sigmas(params)[:-1].tolist(),
         "flow_shift": 1.0,  # UniRL has shifted them
         "output_type": "np",
     }
@@ -64,12 +55,27 @@ def shared_keywords(params: Any, kind: str) -> dict[str, Any]:
     return keywords | {"noise_level": params.eta, "sde_type": kind, "sde_steps": steps, "outputs": outputs}
 
 
-def groups(sample: Any) -> list[dict[str, Any]]:
+def as_served(family: Family, keywords: dict[str, Any], has_image: bool, served: pb.Capabilities) -> dict[str, Any]:
+    """The keywords for this checkpoint, which may be distilled, and may read an image in several ways."""
+    keywords = dict(keywords)
+    if family.scale not in served.parameters and keywords.pop(family.scale) > family.guided_above:
+        raise invalid("guidance_scale", f"asks for guidance, which {served.model} does not take; set it to 1")
+    if not has_image:
+        return keywords
+    of_image = [name for name in served.conditioning if name.startswith(IMAGE)]
+    if "image_latents" not in of_image:
+        raise invalid("sample", f"has an image, which UniRL's trainer does not give to {served.model}; leave it out")
+    return keywords | {"outputs": [*keywords["outputs"], *of_image]}
+
+
+def groups(family: Family, sample: Any) -> list[dict[str, Any]]:
     """One request for each prompt, with UniRL's own initial noise and a seed for each of its samples."""
     inputs = sample.conditioning()
-    if len(inputs) != 1 or not isinstance(inputs[0], Texts):
-        kinds = [type(value).__name__ for value in inputs]
-        raise invalid("sample", f"is conditioned on {quote(kinds)}; flowtick's engine takes one text prompt")
+    kinds = [type(value).__name__ for value in inputs]
+    if kinds not in (["Texts"], ["Texts", "Images"]):
+        takes = "flowtick's engine takes one text prompt, and at most one image"
+        raise invalid("sample", f"is conditioned on {quote(kinds)}; {takes}")
+    images = inputs[1].to_list() if len(inputs) > 1 else None
     part = sample.parts[-1]
     params = part.sampling_params
     noise = NoiseRecipe.from_sample(sample).resolve()
@@ -77,28 +83,36 @@ def groups(sample: Any) -> list[dict[str, Any]]:
     for _, members in itertools.groupby(range(part.batch_size), part.group_ids.__getitem__):
         rows = list(members)
         request = {"prompt": inputs[0].texts[rows[0]], "num_outputs_per_prompt": len(rows)}
+        if images:
+            request["image"] = family.input_image(images[rows[0]].to_pil(), params)
         if params.seed is not None:
             request["seeds"] = [derive_denoise_step_seed(params.seed, 0, part.sample_ids[row]) % 2**32 for row in rows]
         if noise is not None:
-            request["latents"] = noise[rows]
+            request["latents"] = torch.stack([family.initial_latents(noise[row], params) for row in rows])
         elif params.init_same_noise:
             request["share_initial_noise"] = True
         requests.append(request)
     return requests
 
 
-def filled(part: Any, results: Sequence[Result]) -> Any:
-    """The part with its images, its trajectories and its prompts' embeddings."""
-    each = [result.torch() for result in results]
-    tensors = {name: torch.cat([one[name] for one in each]) for name in each[0]}
-    conditions = {}
-    for name, prefix in _PROMPTS.items():
-        if f"{prefix}prompt_embeds" in tensors:
-            pooled = tensors[f"{prefix}pooled_prompt_embeds"]
-            conditions[name] = TextEmbedCondition(embeds=tensors[f"{prefix}prompt_embeds"], pooled=pooled)
-    images = Images.from_dense(tensors["pixels"].movedim(-1, 1) / 255)
-    segment = _segment(part.sampling_params, tensors)
-    return part.fill(segment=segment, primitives={"image": images}, conditions=conditions)
+def filled(family: Family, part: Any, prompts: Sequence[str], results: Sequence[Result], kind: str) -> Any:
+    """The part with its images or clips, its trajectories and its conditions."""
+    params = part.sampling_params
+    each = [_for_each_output(result) for result in results]
+    of_groups = [family.conditions(tensors, prompt, params) for tensors, prompt in zip(each, prompts, strict=True)]
+    conditions = {name: first.concat([group[name] for group in of_groups]) for name, first in of_groups[0].items()}
+    tensors = {name: torch.cat([one[name] for one in each]) for name in _OF_OUTPUTS if name in each[0]}
+    primitives = family.primitives(tensors["pixels"].movedim(-1, -3) / 255)
+    return part.fill(segment=_segment(family, params, tensors, kind), primitives=primitives, conditions=conditions)
+
+
+def _for_each_output(result: Result) -> Tensors:
+    """An input image's tensors are sent once for the group."""
+    tensors = result.torch()
+    for name, tensor in tensors.items():
+        if name.startswith(IMAGE):
+            tensors[name] = tensor.expand(len(result.seeds), *tensor.shape[1:])
+    return tensors
 
 
 def _noisy_steps(params: Any) -> list[int]:
@@ -107,7 +121,7 @@ def _noisy_steps(params: Any) -> list[int]:
     return sorted(set(params.sde_indices or []))
 
 
-def _segment(params: Any, tensors: dict[str, torch.Tensor]) -> Any:
+def _segment(family: Family, params: Any, tensors: Tensors, kind: str) -> Any:
     """The states on each side of every noisy step, and the last. They stay in fp32, as the log-probs need."""
     steps = _noisy_steps(params)
     states = {}
@@ -118,10 +132,12 @@ def _segment(params: Any, tensors: dict[str, torch.Tensor]) -> Any:
         else:
             states[step + 1] = tensors["all_latents"][:, slot + 1]
     states[len(params.sigmas) - 1] = tensors["latents"]
+    stacked = torch.stack(list(states.values()), 1)  # [samples, states, ...]
+    theirs = torch.stack([family.state(latents, params) for latents in stacked.flatten(0, 1)])
     return LatentSegment(
-        latents=torch.stack(list(states.values()), 1),
+        latents=theirs.unflatten(0, stacked.shape[:2]),
         indices=torch.tensor(list(states)),
-        sigmas=params.sigmas,
-        sde_logp=tensors.get("all_log_probs"),
+        sigmas=family.sigmas(params),
+        sde_logp=family.log_probs(tensors["all_log_probs"], params, kind) if steps else None,
         sde_indices=torch.tensor(steps) if steps else None,
     )

@@ -1,6 +1,7 @@
 """A verl rollout replica: a Ray actor beside some of the trainer's workers, with a stack on those workers' GPUs."""
 
 import asyncio
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
@@ -19,16 +20,16 @@ from verl_omni.workers.rollout.vllm_rollout.zmq_utils import make_update_zmq_han
 from flowtick.checkpoint import Checkpoint
 from flowtick.client.aio import AsyncClient
 from flowtick.compat import layouts
-from flowtick.compat.verl_omni import media, sampling
+from flowtick.compat.verl_omni import media, sampling, workers
 from flowtick.compat.verl_omni.server import Output, RolloutServer
-from flowtick.errors import invalid, quote
+from flowtick.errors import Error, invalid, quote
 from flowtick.launcher.stack import serve
 from flowtick.options import ModelOptions
 from flowtick.protocol.adapter_keys import FIRST, SECOND
 
 
 class Actor(RolloutServer):
-    def __init__(self, flags: dict[str, Any], replica_rank: int, workers: int, **options: Any) -> None:
+    def __init__(self, flags: dict[str, Any], replica_rank: int, ranks: int, **options: Any) -> None:
         self._stack = serve(**flags)
         client = AsyncClient(self._stack.address, flags.get("token"))
         defaults = asdict(DiffusionPipelineConfig()) | asdict(DiffusionRolloutAlgoConfig())
@@ -39,8 +40,8 @@ class Actor(RolloutServer):
         super().__init__(client, defaults=defaults, pauses=is_v0_3, names_media=names_media, layers=layers, **options)
         # Where verl's ServerAdapter, in each worker, offers the weights.
         prefix = f"ipc:///tmp/rl-colocate-zmq-{ray.get_runtime_context().get_job_id()}-replica-{replica_rank}"
-        self._sockets = [f"{prefix}-rank-{rank}.sock" for rank in range(workers)]
-        self._threads = ThreadPoolExecutor(workers, "flowtick-sync")
+        self._sockets = [f"{prefix}-rank-{rank}.sock" for rank in range(ranks)]
+        self._threads = ThreadPoolExecutor(ranks, "flowtick-sync")
         self._pending_config: dict[str, Any] | None = None
 
     async def address(self) -> str:
@@ -100,6 +101,7 @@ class Replica(RolloutReplica):
         if len(nodes) > 1:
             problem = f"times data_parallel_size spreads a replica over {len(nodes)} nodes"
             raise invalid("tensor_model_parallel_size", f"{problem}; keep their product within one node's GPUs")
+        await self._prepare_workers(flags, model.algorithm)
         # The workers have reserved the GPUs, so the actor asks Ray for none and is told which they are.
         gpus = ",".join(gpu for _, own in places for gpu in own)
         devices = {"CUDA_VISIBLE_DEVICES": gpus, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
@@ -120,6 +122,20 @@ class Replica(RolloutReplica):
         self.servers = [server]
         # verl uses this only as a key, which a loopback address alone would not make unique across nodes.
         self._server_address = f"{await server.address.remote()}/{self.replica_rank}"
+
+    async def _prepare_workers(self, flags: dict[str, Any], algorithm: str) -> None:
+        """A trainer that cannot give the stack's bits still trains, as it does on its own backend's rollouts."""
+        found = await asyncio.gather(*(one.__ray_call__.remote(_prepare, flags, algorithm) for one in self.workers))
+        if obstacle := next(filter(None, found), None):
+            warnings.warn(f"the ratio will be near 1, and not exactly 1: {obstacle}", stacklevel=1)
+
+
+def _prepare(worker: Any, flags: dict[str, Any], algorithm: str) -> Error | None:
+    try:
+        workers.prepare(worker, flags, algorithm)
+    except Error as error:
+        return error
+    return None
 
 
 def _drop(*_: Any) -> None:

@@ -1,13 +1,11 @@
 """`make test-unirl` runs these tests, in UniRL's environment. Any other run leaves them out."""
 
+import functools
 import importlib.metadata
-import json
 import os
 import secrets
-import shutil
 import tempfile
 from pathlib import Path
-from string import ascii_lowercase
 
 import pytest
 
@@ -17,27 +15,22 @@ HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    """UniRL takes it that SD3 has 16 channels, and a VAE that shrinks by 8."""
-    from transformers import CLIPTokenizer, T5Tokenizer
+def checkpoint(tmp_path_factory):
+    """Gives the folder of one of `checkpoints.FAMILIES`."""
+    from tests.compat.unirl.checkpoints import FAMILIES
 
-    from tools import random_families
+    @functools.cache
+    def written(name):
+        folder = tmp_path_factory.mktemp("unirl") / "model"
+        FAMILIES[name].write(folder)
+        return folder
 
-    folder = tmp_path_factory.mktemp("unirl") / "sd3"
-    random_families.write(folder, random_families.sd3, in_channels=16, out_channels=16, vae_levels=4)
-    # It also loads each tokenizer by the published model's class.
-    letters = [*ascii_lowercase, *(f"{letter}</w>" for letter in ascii_lowercase)]
-    words = {word: index for index, word in enumerate(["<|startoftext|>", "!", "<|endoftext|>", *letters])}
-    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", *ascii_lowercase)]
-    clip = CLIPTokenizer(vocab=words, merges=[], model_max_length=77)
-    tokenizers = {"tokenizer": clip, "tokenizer_2": clip, "tokenizer_3": T5Tokenizer(vocab=pieces, extra_ids=0)}
-    index = json.loads((folder / "model_index.json").read_text())
-    for name, tokenizer in tokenizers.items():
-        shutil.rmtree(folder / name)
-        tokenizer.save_pretrained(folder / name)
-        index[name] = ["transformers", type(tokenizer).__name__]
-    (folder / "model_index.json").write_text(json.dumps(index))
-    return folder
+    return written
+
+
+@pytest.fixture(scope="session")
+def model(checkpoint):
+    return checkpoint("sd3.5")
 
 
 @pytest.fixture(scope="session")

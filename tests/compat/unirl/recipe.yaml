@@ -49,12 +49,12 @@ stack: {_target_: unirl.train.stack.TrainStack, micro_batch_size: 4, max_grad_no
 data_source:
   _target_: unirl.data.data_source.MultimodalRLDataSource
   args:
-    run: {data_path: "${folder}/prompts.txt", eval_data_path: "${folder}/prompts.txt", seed: 0}
+    run: {data_path: "${folder}/prompts.jsonl", eval_data_path: "${folder}/prompts.jsonl", seed: 0}
     algorithm: {prompts_per_rollout: "${batch_size}"}
 sampling:
   _target_: unirl.types.sampling.DiffusionSamplingParams
-  height: 64
-  width: 32
+  height: 96
+  width: 64
   num_inference_steps: 6
   guidance_scale: 4.5
   eta: 0.7

@@ -1,21 +1,27 @@
-"""A whole LoRA job of verl-omni's v1 trainer, with its own FSDP engine, TransferQueue and JPEG reward."""
+"""Whole LoRA jobs of verl-omni's v1 trainer, with its own FSDP engine, TransferQueue and JPEG reward."""
 
+import io
 import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas
 import pytest
 from demo_recipe import CHAT, SETTINGS, SYSTEM
+from PIL import Image
+
+from flowtick.models.qwen_image import edit
+from tools import random_families
 
 pytestmark = pytest.mark.timeout(1800)
 # Under FSDP2, verl-omni collects a LoRA only from the blocks, so this one adapts no layer outside them.
 ACTOR = """
     model.target_modules=[to_q,to_v,to_out.0]
-    actor.strategy=fsdp2 actor.fsdp_config.model_dtype=fp32 actor.fsdp_config.dtype=float32 actor.optim.lr=1e-3
-    +actor.fsdp_config.mixed_precision={param_dtype:fp32} actor.ppo_mini_batch_size=2
+    actor.strategy=fsdp2 rollout.dtype=bfloat16 actor.optim.lr=1e-2 actor.ppo_mini_batch_size=2
     rollout.load_format=safetensors actor.ppo_micro_batch_size_per_gpu=2
     rollout.log_prob_micro_batch_size_per_gpu=2 rollout.n=2
     rollout.agent.num_workers=1 rollout.rollout_attn_backend=TORCH_SDPA +rollout.engine_kwargs.flowtick.threads=1
@@ -26,39 +32,125 @@ TRAINER = """
     data.train_batch_size=2 data.max_prompt_length=128 data.dataloader_num_workers=0 reward.num_workers=1
     trainer.n_gpus_per_node=1 transfer_queue.backend.SimpleStorage.num_data_storage_units=1
 """
+USERS_WORDS = "{% for m in messages %}{% if m.role == \"user\" %}{{ m.content }}{% endif %}{% endfor %}"
+WITH_IMAGES = CHAT.replace(
+    "{{ m.content }}",
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    '{% if part.type == "image" %}<|vision_start|><|image_pad|><|vision_end|>{% else %}{{ part.text }}{% endif %}'
+    "{% endfor %}{% endif %}",
+)
 
 
-def write_prompts(path):
+@dataclass(frozen=True)
+class Recipe:
+    # Changes to `actor_rollout_ref`, and to the rest of the config.
+    settings: str = ""
+    others: str = ""
+    # What makes its checkpoint, if that is not the demo model.
+    make: Callable | None = None
+    template: str = CHAT
+    system: str = SYSTEM
+    edits: bool = False
+
+
+RECIPES = {
+    "qwen_image": Recipe(),
+    "sd3.5": Recipe(
+        """
+        model.extra_tokenizers={clip:{path:tokenizer,max_length:77},t5:{path:tokenizer_3,max_length:32}}
+        rollout.pipeline.true_cfg_scale=1.0 rollout.pipeline.guidance_scale=3.0 rollout.max_prompt_embed_length=109
+        rollout.algo.sde_type=cps
+        """,
+        make=random_families.sd3,
+        template=USERS_WORDS,
+    ),
+    "qwen_image_edit": Recipe(
+        "rollout.pipeline.max_sequence_length=128 rollout.prompt_length=256",
+        "data.max_prompt_length=256",
+        random_families.qwen_image_edit,
+        WITH_IMAGES,
+        edit.TEMPLATE.split("\n")[1].removesuffix("<|im_end|>"),
+        edits=True,
+    ),
+    "wan": Recipe(
+        """
+        model.algorithm=dance_grpo actor.diffusion_loss.loss_mode=dance_grpo model.fsdp_layer_prefixes=[blocks.]
+        rollout.pipeline.guidance_scale=4.0 rollout.pipeline.num_frames=5 rollout.algo.sde_type=dance_sde
+        """,
+        "algorithm.adv_estimator=dance_grpo",
+        random_families.wan,
+        USERS_WORDS,
+    ),
+}
+NFT = Recipe(
+    """
+    model.algorithm=diffusion_nft model.model_type=diffusion_nft_model model.policy_state_adapters=[default,old]
+    actor.diffusion_loss.loss_mode=diffusion_nft rollout.rollout_adapter=old rollout.calculate_log_probs=false
+    rollout.pipeline.num_inference_steps=4
+    """,
+    "algorithm.trainer_type=direct_preference algorithm.sample_source=online",
+)
+
+
+def write_prompts(path, recipe):
     def chat(text):
-        return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}]
+        shown = "Picture 1: <image>" if recipe.edits else ""
+        return [{"role": "system", "content": recipe.system}, {"role": "user", "content": shown + text}]
 
     same = {"data_source": "jpeg_compressibility", "negative_prompt": chat(" "), "reward_model": {"ground_truth": ""}}
+    if recipe.edits:
+        file = io.BytesIO()
+        Image.radial_gradient("L").convert("RGB").resize((56, 56)).save(file, "PNG")
+        same["images"] = [{"bytes": file.getvalue()}]
     prompts = ("a red circle", "a blue square on the left")
     pandas.DataFrame([{"prompt": chat(prompt), **same} for prompt in prompts]).to_parquet(path)
 
 
-def run_job(tmp_path, *more):
+def run_job(tmp_path, recipe, *more):
     prompts = tmp_path / "prompts.parquet"
-    write_prompts(prompts)
-    settings = [f"data.train_files={prompts}", f"data.val_files={prompts}", *TRAINER.split()]
-    for setting in (*SETTINGS.split(), *ACTOR.split(), *more, f"model.custom_chat_template='{CHAT}'"):
+    write_prompts(prompts, recipe)
+    if recipe.make:
+        more = (f"model.path={random_families.write(tmp_path / 'model', recipe.make)}", *more)
+    settings = [f"data.train_files={prompts}", f"data.val_files={prompts}", *TRAINER.split(), *recipe.others.split()]
+    own = (*SETTINGS.split(), *ACTOR.split(), *recipe.settings.split(), *more)
+    for setting in (*own, f"model.custom_chat_template='{recipe.template}'"):
         settings.append(f"++actor_rollout_ref.{setting.removeprefix('+')}")
     command = [sys.executable, Path(__file__).with_name("on_cpu.py"), *settings]
     environment = os.environ | {"VERL_FILE_LOGGER_PATH": str(tmp_path / "metrics.jsonl")}
     return subprocess.run(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True)
 
 
-def test_a_lora_that_the_trainer_sends_only_in_part_is_refused(tmp_path):
-    ran = run_job(tmp_path, "model.target_modules=all-linear")
-    assert ran.returncode and "layers that its sync leaves out" in ran.stderr, ran.stderr
-
-
-def test_the_trainer_recomputes_the_rollouts_log_probs_after_each_sync(tmp_path):
-    ran = run_job(tmp_path)
-    assert ran.returncode == 0, ran.stderr
+def trained_steps(tmp_path, recipe, *more):
+    ran = run_job(tmp_path, recipe, *more)
+    assert ran.returncode == 0, ran.stderr[-8000:]
     steps = [json.loads(line)["data"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     steps = [step for step in steps if "actor/grad_norm" in step]
-    assert len(steps) == 3
-    for step in steps:
-        assert step["actor/grad_norm"] > 0
-        assert step["rollout_corr/logprob_abs_diff_max"] < 1e-5
+    assert len(steps) == 3 and all(step["actor/grad_norm"] > 0 for step in steps)
+    return steps, ran.stderr
+
+
+def drift(steps):
+    worst = max(step["rollout_corr/logprob_abs_diff_max"] for step in steps)
+    print("drift", worst)
+    return worst
+
+
+@pytest.mark.parametrize("family", RECIPES)
+def test_in_bf16_the_trainer_recomputes_the_rollouts_log_probs_after_each_sync(tmp_path, family):
+    steps, _ = trained_steps(tmp_path, RECIPES[family])
+    assert drift(steps) <= 1e-6
+
+
+def test_a_trainer_that_cannot_give_the_stacks_bits_is_warned_and_still_trains(tmp_path):
+    steps, log = trained_steps(tmp_path, Recipe("rollout.dtype=float32"))
+    assert "not exactly 1: dtype" in log and drift(steps) > 1e-6
+
+
+def test_diffusion_nft_trains_on_the_finished_latents(tmp_path):
+    _, log = trained_steps(tmp_path, NFT)
+    assert "not exactly 1" not in log
+
+
+def test_a_lora_that_the_trainer_sends_only_in_part_is_refused(tmp_path):
+    ran = run_job(tmp_path, Recipe("model.target_modules=all-linear"))
+    assert ran.returncode and "layers that its sync leaves out" in ran.stderr, ran.stderr
