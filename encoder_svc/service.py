@@ -38,12 +38,15 @@ _LARGE_IMAGE_BYTES = 64 * MIB
 class _Encoded:
     """It shares the cache's tensors, which a message would copy."""
 
-    tensors: Tensors = field(default_factory=dict)
+    # Each prompt's key by its prefix, and its tensors by that key.
+    keys: dict[str, bytes] = field(default_factory=dict)
+    tensors: dict[bytes, Tensors] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     text: str | None = None
 
-    def message(self) -> pb.Conditioning:
-        return pb.Conditioning(tensors=self.tensors, warnings=self.warnings, text=self.text)
+    def offer(self) -> pb.Conditioning:
+        size = sum(len(tensor.data) for key in self.keys.values() for tensor in self.tensors[key].values())
+        return pb.Conditioning(offered_bytes=size, keys=self.keys, warnings=self.warnings, text=self.text)
 
 
 class Encoder:
@@ -81,9 +84,10 @@ class Encoder:
         if message is grpc.aio.EOF:
             raise invalid("request", "did not arrive; send one message")
         encoded = await self._answer(message, message.ByteSize(), context)
-        await context.write(pb.Conditioning(offered_bytes=sum(len(tensor.data) for tensor in encoded.tensors.values())))
-        if await context.read() is not grpc.aio.EOF:
-            await context.write(encoded.message())
+        await context.write(encoded.offer())
+        answer = await context.read()
+        for key in () if answer is grpc.aio.EOF else answer.wanted:
+            await context.write(pb.Conditioning(tensors=encoded.tensors[key]))
 
     async def _answer(self, message: pb.Job, size: int, context: Any) -> _Encoded:
         if self._stage is None:
@@ -112,8 +116,8 @@ class Encoder:
             reply.text = job.request.prompt = await self._caption(steps, job.request, reply.warnings, context)
         prompts = await self._tokenising.run(large, self._prompts, stage, job, reply.warnings)
         for prefix, (key, prompt) in prompts.items():
-            made = await self._cache.get(key, partial(self._in_turn, job.request.priority, stage, prompt))
-            reply.tensors |= {prefix + name: tensor for name, tensor in made.items()}
+            reply.keys[prefix] = key
+            reply.tensors[key] = await self._cache.get(key, partial(self._in_turn, job.request.priority, stage, prompt))
         return reply
 
     async def Describe(self, _: pb.DescribeRequest, context: Any) -> pb.Description:

@@ -10,7 +10,8 @@ from typing import Any
 from flowtick.client import defaults
 from flowtick.options import STAGE_TOKEN_VARIABLE, DefaultOptions, GatewayOptions, Limits, ServerOptions
 from flowtick.service import channels, heap, process, server
-from flowtick.v1.stages_pb2_grpc import DenoiserStub, EncoderStub
+from flowtick.v1.stages_pb2_grpc import EncoderStub
+from gateway.conditioning import DenoiserStub
 from gateway.routing.discovery import Discovery
 from gateway.routing.pool import Pool
 from gateway.routing.stages import Stages

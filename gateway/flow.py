@@ -2,7 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import grpc
 
 from flowtick import v1 as pb
 from flowtick.errors import Error, invalid, unavailable
@@ -19,9 +22,9 @@ from flowtick.protocol.parameters import (
     stop_step,
     without,
 )
-from gateway import conditioning
 from gateway.admission import Admitted
 from gateway.budget import Charge
+from gateway.conditioning import Arrays, EncodedJob, Recent, returned
 from gateway.routing.pool import Lease
 from gateway.routing.relay import Relay, Send, awake
 from gateway.routing.stages import Stages
@@ -31,14 +34,23 @@ from gateway.weights.updates import Updates
 
 class Flow:
     def __init__(
-        self, admitted: Admitted, request_id: str, stages: Stages, updates: Updates, charge: Charge, send: Send
+        self,
+        admitted: Admitted,
+        request_id: str,
+        stages: Stages,
+        updates: Updates,
+        recent: Recent,
+        charge: Charge,
+        send: Send,
     ) -> None:
         self._admitted = admitted
         self._stages = stages
         self._updates = updates
+        self._recent = recent
         self._charge = charge
         self._send = send
         self._job = admitted.job
+        self._encoded: Arrays = {}
         self._result = pb.Result(request_id=request_id, warnings=admitted.warnings, finish_reason="stop")
         # Whether its last stage has it, so that it can be suspended there.
         self.is_placed = False
@@ -63,7 +75,7 @@ class Flow:
             result.numerics.CopyFrom(served.numerics)
         if self._admitted.for_thinker:
             relay = Relay(self._updates, self._charge, self._send, placed=self._note_placed)
-            result.MergeFrom(await relay.run(self._stages.thinkers, job, 1))
+            result.MergeFrom(await relay.run(self._stages.thinkers, EncodedJob(job), 1))
         else:
             if self._admitted.thought:
                 with self._timing("think"):
@@ -84,7 +96,8 @@ class Flow:
     async def _think(self, thought: pb.Job) -> None:
         thought.request_id = self._job.request_id
         thought.request.progress = self._job.request.progress
-        generated = await Relay(self._updates, self._charge, self._send).run(self._stages.thinkers, thought, 1)
+        relay = Relay(self._updates, self._charge, self._send)
+        generated = await relay.run(self._stages.thinkers, EncodedJob(thought), 1)
         if generated.finish_reason == "length":
             remedy = "raise max_tokens, or leave think out"
             raise invalid(
@@ -110,30 +123,40 @@ class Flow:
         )
         inputs = self._charge.inputs
 
-        async def attempt(lease: Lease) -> list[pb.Conditioning]:
+        async def attempt(lease: Lease) -> tuple[pb.Conditioning, dict[bytes, Arrays]]:
             async with lease.room_for_files(inputs if job.request.image else 0):
-                return await encode(lease)
-
-        async def encode(lease: Lease) -> list[pb.Conditioning]:
-            call = await lease.open("Encode", job, inputs)
-            lease.running = True
-            async for part in call:
-                if part.HasField("progress"):
-                    await self._send(pb.Event(progress=part.progress))
-                elif part.HasField("offered_bytes"):
+                call = await lease.open("Encode", job, inputs)
+                lease.running = True
+                while (part := await call.read()) is not grpc.aio.EOF:
+                    if part.HasField("progress"):
+                        await self._send(pb.Event(progress=part.progress))
+                        continue
                     await self._make_room(inputs + part.offered_bytes)
                     async with lease.turn(part.offered_bytes):
-                        await lease.write(pb.Job())
-                        return [reply async for reply in call]
-            raise unavailable("the encoder ended its reply without the embeddings; send the request again")
+                        return part, await self._fetch(part.keys.values(), lease, call)
+                raise _cut_short()
 
-        parts = await self._stages.encoders.run(attempt, awake, 1, job.request_id)
-        for part in parts:
-            self._job.conditioning.MergeFrom(part.tensors)
-            self._result.warnings.extend(part.warnings)
-            if part.HasField("text"):
-                self._result.text = part.text
-                await self._send(pb.Event(text=part.text))
+        offer, by_key = await self._stages.encoders.run(attempt, awake, 1, job.request_id)
+        for prefix, key in offer.keys.items():
+            self._encoded |= {prefix + name: array for name, array in by_key[key].items()}
+        self._result.warnings.extend(offer.warnings)
+        if offer.HasField("text"):
+            self._result.text = offer.text
+            await self._send(pb.Event(text=offer.text))
+
+    async def _fetch(self, keys: Collection[bytes], lease: Lease, call: Any) -> dict[bytes, Arrays]:
+        """The tensors of an encoder's offer. It sends only those that the gateway lacks."""
+        found = {key: arrays for key in keys if (arrays := self._recent.get(key)) is not None}
+        wanted = list(set(keys) - found.keys())
+        if wanted:
+            await lease.write(pb.Job(wanted=wanted))
+        for key in wanted:
+            part = await call.read()
+            if part is grpc.aio.EOF:
+                raise _cut_short()
+            found[key] = {name: tensors.decode(tensor) for name, tensor in part.tensors.items()}
+            self._recent.add(key, found[key])
+        return found
 
     async def _make_room(self, size: int) -> None:
         try:
@@ -144,13 +167,14 @@ class Flow:
             raise
 
     async def _denoise(self, pin: Pin) -> pb.Result:
-        job = self._job
+        job = EncodedJob(self._job, self._encoded)
+        request = self._job.request
         stages = self._stages
-        work = _work(self._job.request)
+        work = _work(request)
         relay = Relay(self._updates, self._charge, self._send, self._result.text, self._note_placed, pin)
-        if not stages.preparers.discovery.targets or job.request.HasField("past_key_values"):
+        if not stages.preparers.discovery.targets or request.HasField("past_key_values"):
             return await relay.run(stages.denoisers, job, work)
-        if makes_images(job.request):
+        if makes_images(request):
             return await relay.hand_over(stages.preparers, stages.denoisers, job, work)
         return await relay.run(stages.preparers, job, 1)
 
@@ -158,7 +182,8 @@ class Flow:
         self.is_placed = True
 
     async def _send_conditioning(self) -> None:
-        arrays, left_out = conditioning.returned(self._job, await self._stages.denoisers.capabilities())
+        served = await self._stages.denoisers.capabilities()
+        arrays, left_out = returned(self._job, served, self._encoded)
         self._result.left_out.extend(left_out)
         for event in tensors.events(arrays):
             await self._send(event)
@@ -168,6 +193,10 @@ class Flow:
         began = time.monotonic()
         yield
         self._result.stage_durations[stage] = time.monotonic() - began
+
+
+def _cut_short() -> Error:
+    return unavailable("the encoder ended its reply without the embeddings; send the request again")
 
 
 def _needs_encoding(request: pb.Request) -> bool:

@@ -25,6 +25,7 @@ from flowtick.v1 import gateway_pb2_grpc
 from gateway.admission import Admitted, admit, with_server_defaults
 from gateway.admission.fields import published
 from gateway.budget import Budget, Charge
+from gateway.conditioning import Recent
 from gateway.flow import Flow
 from gateway.metrics import Metrics
 from gateway.routing.pool import Lease
@@ -68,6 +69,7 @@ class Gateway:
         self._options = options
         self._limits = limits
         self._budget = Budget(limits.max_queue, limits.max_queue_bytes)
+        self._recent = Recent(limits.max_queue_bytes)
         self._live: set[_Live] = set()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -240,7 +242,7 @@ class Gateway:
                 admitted = await self._admit(method, request, charge.inputs)
                 del request  # the job has its own copy of the tensors
                 send = partial(self._write, context)
-                live.flow = Flow(admitted, request_id, self._stages, self._updates, charge, send)
+                live.flow = Flow(admitted, request_id, self._stages, self._updates, self._recent, charge, send)
                 return await live.flow.run()
         except TimeoutError:
             if live.aborted:

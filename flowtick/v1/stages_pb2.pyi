@@ -48,6 +48,7 @@ class Job(google.protobuf.message.Message):
     WEIGHTS_FIELD_NUMBER: builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
+    WANTED_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     method: builtins.str
     """"generate", "rollout", "encode" or "decode"."""
@@ -66,6 +67,10 @@ class Job(google.protobuf.message.Message):
     def weights(self) -> global___WeightsKey:
         """The weights that it must run on: a stage that holds others answers UNAVAILABLE."""
 
+    @property
+    def wanted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Of the keys that an encoder has offered."""
+
     def __init__(
         self,
         *,
@@ -76,9 +81,10 @@ class Job(google.protobuf.message.Message):
         weights: global___WeightsKey | None = ...,
         weights_version: builtins.int = ...,
         fingerprint: builtins.str = ...,
+        wanted: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["request", b"request", "weights", b"weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["conditioning", b"conditioning", "fingerprint", b"fingerprint", "method", b"method", "request", b"request", "request_id", b"request_id", "weights", b"weights", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["conditioning", b"conditioning", "fingerprint", b"fingerprint", "method", b"method", "request", b"request", "request_id", b"request_id", "wanted", b"wanted", "weights", b"weights", "weights_version", b"weights_version"]) -> None: ...
 
 global___Job = Job
 
@@ -179,15 +185,32 @@ class Conditioning(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class KeysEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TENSORS_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     OFFERED_BYTES_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """That prompt."""
     offered_bytes: builtins.int
-    """The bytes of the tensors that are ready. It comes in a message of its own."""
+    """The bytes of the tensors that are ready. It comes with the warnings, the text and the keys, and no tensors."""
     @property
     def tensors(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, flowtick.v1.tensor_pb2.Tensor]: ...
     @property
@@ -195,6 +218,10 @@ class Conditioning(google.protobuf.message.Message):
     @property
     def progress(self) -> flowtick.v1.event_pb2.Progress:
         """While a model generates its own prompt. It comes in a message of its own."""
+
+    @property
+    def keys(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """What identifies each prompt's tensors, by the prefix that their names get in a Job."""
 
     def __init__(
         self,
@@ -204,9 +231,10 @@ class Conditioning(google.protobuf.message.Message):
         progress: flowtick.v1.event_pb2.Progress | None = ...,
         text: builtins.str | None = ...,
         offered_bytes: builtins.int | None = ...,
+        keys: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_offered_bytes", b"_offered_bytes", "_text", b"_text", "offered_bytes", b"offered_bytes", "progress", b"progress", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_offered_bytes", b"_offered_bytes", "_text", b"_text", "offered_bytes", b"offered_bytes", "progress", b"progress", "tensors", b"tensors", "text", b"text", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_offered_bytes", b"_offered_bytes", "_text", b"_text", "keys", b"keys", "offered_bytes", b"offered_bytes", "progress", b"progress", "tensors", b"tensors", "text", b"text", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_offered_bytes", b"_offered_bytes"]) -> typing.Literal["offered_bytes"] | None: ...
     @typing.overload

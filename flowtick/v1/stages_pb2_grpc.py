@@ -67,7 +67,8 @@ class EncoderServicer(object):
     """
 
     def Encode(self, request_iterator, context):
-        """The gateway must first make room, so the tensors' size comes before them, and an empty Job asks for them.
+        """The encoder first offers the tensors, since the gateway must make room for them and may hold some already.
+        A second Job, with only `wanted`, then asks for some: each prompt's come in a message of their own.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -32,7 +32,9 @@ class EncoderStub:
         flowtick.v1.stages_pb2.Job,
         flowtick.v1.stages_pb2.Conditioning,
     ]
-    """The gateway must first make room, so the tensors' size comes before them, and an empty Job asks for them."""
+    """The encoder first offers the tensors, since the gateway must make room for them and may hold some already.
+    A second Job, with only `wanted`, then asks for some: each prompt's come in a message of their own.
+    """
 
     Describe: grpc.UnaryUnaryMultiCallable[
         flowtick.v1.stages_pb2.DescribeRequest,
@@ -54,7 +56,9 @@ class EncoderAsyncStub:
         flowtick.v1.stages_pb2.Job,
         flowtick.v1.stages_pb2.Conditioning,
     ]
-    """The gateway must first make room, so the tensors' size comes before them, and an empty Job asks for them."""
+    """The encoder first offers the tensors, since the gateway must make room for them and may hold some already.
+    A second Job, with only `wanted`, then asks for some: each prompt's come in a message of their own.
+    """
 
     Describe: grpc.aio.UnaryUnaryMultiCallable[
         flowtick.v1.stages_pb2.DescribeRequest,
@@ -78,7 +82,9 @@ class EncoderServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[flowtick.v1.stages_pb2.Job],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[flowtick.v1.stages_pb2.Conditioning], collections.abc.AsyncIterator[flowtick.v1.stages_pb2.Conditioning]]:
-        """The gateway must first make room, so the tensors' size comes before them, and an empty Job asks for them."""
+        """The encoder first offers the tensors, since the gateway must make room for them and may hold some already.
+        A second Job, with only `wanted`, then asks for some: each prompt's come in a message of their own.
+        """
 
     @abc.abstractmethod
     def Describe(

@@ -49,7 +49,7 @@ class Lease:
             replica.half = half
             replica.suspects += 1
 
-    async def start(self, method: str, job: pb.Job, size: int) -> Any:
+    async def start(self, method: str, job: Any, size: int) -> Any:
         """Send a job of about `size` bytes. The call that this returns ends with the lease."""
         async with self.turn(size):
             self._call = self.replica.call(method, job)

@@ -11,6 +11,7 @@ from flowtick.errors import unavailable
 from flowtick.protocol import tensors
 from flowtick.protocol.parameters import without
 from gateway.budget import Charge
+from gateway.conditioning import EncodedJob
 from gateway.routing.pool import Lease, Pool
 from gateway.weights.pins import Pin
 from gateway.weights.updates import Updates
@@ -40,8 +41,8 @@ class Relay:
         self._thought = thought
         self._forwarded = False
 
-    async def run(self, pool: Pool, job: pb.Job, work: int) -> pb.Result:
-        result = self._name_weights(job)
+    async def run(self, pool: Pool, job: EncodedJob, work: int) -> pb.Result:
+        result = self._name_weights(job.message)
 
         async def attempt(lease: Lease) -> pb.Result:
             with self._waiting_again_on_failure():
@@ -51,27 +52,27 @@ class Relay:
                 await self._start_afresh()
                 return await self._read(call, lease, self._forward)
 
-        result.MergeFrom(await pool.run(attempt, self._fits, work, job.request_id))
+        result.MergeFrom(await pool.run(attempt, self._fits, work, job.message.request_id))
         return result
 
-    async def hand_over(self, preparers: Pool, denoisers: Pool, job: pb.Job, work: int) -> pb.Result:
+    async def hand_over(self, preparers: Pool, denoisers: Pool, job: EncodedJob, work: int) -> pb.Result:
         """Run the prepare phase on one replica, and the rest on another.
 
         The denoiser is called first, and keeps the job's weights until the cache has come.
         """
-        result = self._name_weights(job)
+        result = self._name_weights(job.message)
 
         async def attempt(lease: Lease) -> pb.Result:
             with self._waiting_again_on_failure():
-                call = await lease.open("Resume", pb.ResumePart(job=_without_conditioning(job)), 0)
+                call = await lease.open("Resume", pb.ResumePart(job=_without_conditioning(job.message)), 0)
                 prepared = await self._prepare(preparers, job, lease) if lease.accepted else pb.Result()
                 denoised = await self._read(call, lease, self._forward)
             return _combined(prepared, denoised)
 
-        result.MergeFrom(await denoisers.run(attempt, self._fits, work, job.request_id))
+        result.MergeFrom(await denoisers.run(attempt, self._fits, work, job.message.request_id))
         return result
 
-    async def _prepare(self, preparers: Pool, job: pb.Job, denoiser: Lease) -> pb.Result:
+    async def _prepare(self, preparers: Pool, job: EncodedJob, denoiser: Lease) -> pb.Result:
         """Pipe a preparer's cache into the denoiser's call, a piece at a time."""
 
         async def deliver(event: pb.Event) -> None:
@@ -82,7 +83,7 @@ class Relay:
 
         async def attempt(lease: Lease) -> pb.Result:
             with self._waiting_again_on_failure():
-                with _returning_kv(job.request):
+                with _returning_kv(job.message.request):
                     call = await lease.start("Run", job, self._charge.inputs)
                 if lease.accepted:
                     self._note_placed()
@@ -93,7 +94,7 @@ class Relay:
                     await denoiser.write(pb.ResumePart(restart=pb.Restart()))
                     raise
 
-        prepared = await preparers.run(attempt, self._fits, 1, job.request_id)
+        prepared = await preparers.run(attempt, self._fits, 1, job.message.request_id)
         await denoiser.write(pb.ResumePart(metadata=prepared.kv_metadata))
         return prepared
 

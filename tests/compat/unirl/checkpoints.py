@@ -119,6 +119,11 @@ FAMILIES = {
     "wan22": Family(_of(wan, two=True), **WAN22, sampling=CLIP | {"guidance_scale_2": 2.0}),
     "wan22 from an image": Family(_of(wan, two=True, from_image=True), **WAN22, sampling=CLIP, takes_image=True),
     "sensenova_u1": Family(
-        sensenova, "sensenova_u1", "SenseNovaU1", "Qwen3DecoderLayer", targets="q_proj_mot_gen,v_proj_mot_gen", sampling_class="unirl.models.sensenova_u1.diffusion.SenseNovaU1DiffusionParams",
+        sensenova,
+        "sensenova_u1",
+        "SenseNovaU1",
+        "Qwen3DecoderLayer",
+        targets="q_proj_mot_gen,v_proj_mot_gen",
+        sampling_class="unirl.models.sensenova_u1.diffusion.SenseNovaU1DiffusionParams",
     ),
 }

@@ -32,7 +32,7 @@ TRAINER = """
     data.train_batch_size=2 data.max_prompt_length=128 data.dataloader_num_workers=0 reward.num_workers=1
     trainer.n_gpus_per_node=1 transfer_queue.backend.SimpleStorage.num_data_storage_units=1
 """
-USERS_WORDS = "{% for m in messages %}{% if m.role == \"user\" %}{{ m.content }}{% endif %}{% endfor %}"
+USERS_WORDS = '{% for m in messages %}{% if m.role == "user" %}{{ m.content }}{% endif %}{% endfor %}'
 WITH_IMAGES = CHAT.replace(
     "{{ m.content }}",
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
