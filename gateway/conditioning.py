@@ -45,7 +45,7 @@ class EncodedJob:
     encoded: Arrays = field(default_factory=dict)
 
     def serialise(self) -> bytes:
-        """The message with the tensors in its `conditioning`. A message's wire form is its fields, one after another."""
+        """The message with the tensors in its `conditioning`. On the wire, a message is its fields in any order."""
         parts: list[bytes | memoryview] = [self.message.SerializeToString()]
         for name, array in self.encoded.items():
             described = pb.Tensor(dtype=array.dtype.name, shape=array.shape).SerializeToString()

@@ -142,29 +142,29 @@ class Client:
         _open_clients.add(self)
 
     def generate(self, prompt: str | None = None, **parameters: Unpack[GenerateKeywords]) -> Result:
-        """Images, text or both."""
+        """Generate images, text or both."""
         return self._stream("Generate", {"prompt": prompt, **parameters}).result()
 
     def rollout(self, prompt: str | None = None, **parameters: Unpack[RolloutKeywords]) -> Result:
-        """A group of images with their trajectories and log-probs."""
+        """Generate a group of images, with their trajectories and log-probs."""
         return self._stream("Rollout", {"prompt": prompt, **parameters}).result()
 
     def encode(self, prompt: str | None = None, **parameters: Unpack[GenerateKeywords]) -> Result:
-        """`prompt_embeds` and `prompt_embeds_mask`, and those of the negative prompt if one is given."""
+        """Return the embeddings and mask of the prompt, and of the negative prompt if one is given."""
         return self._stream("Encode", {"prompt": prompt, **parameters}).result()
 
     def decode(self, latents: Any, height: int | None = None, width: int | None = None, **parameters: Any) -> Result:
-        """The pixels of a result's `latents`, by the VAE alone. Frames and layers are counted from them."""
+        """Turn a result's `latents` into pixels, by the VAE alone. Frames and layers are counted from them."""
         return self._stream("Decode", {"latents": latents, "height": height, "width": width, **parameters}).result()
 
     def stream(self, prompt: str | None = None, **parameters: Unpack[RolloutKeywords]) -> Stream:
-        """The events of `generate`, or of `rollout` if any parameter belongs to that alone."""
+        """Yield the events of `generate`, or of `rollout` if you give its parameters. Closing the stream cancels it."""
         return self._stream(None, {"prompt": prompt, **parameters})
 
     def rollout_many(
         self, prompts: Prompts, concurrency: int = 16, **parameters: Any
     ) -> Generator[tuple[int, Result | Error], None, None]:
-        """Each prompt's index and its result or error, as they finish. Closing or dropping this cancels the rest.
+        """Yield each prompt's index and its result or error, as they finish. Closing or dropping this cancels the rest.
 
         A prompt is a string, or a dict of parameters that win over `parameters`. The requests start at once, and a
         list's go on while you do other work. Any other iterable is read as results are. They wait while the stack
@@ -175,7 +175,7 @@ class Client:
     def generate_many(
         self, prompts: Prompts, concurrency: int = 16, **parameters: Any
     ) -> Generator[tuple[int, Result | Error], None, None]:
-        """As `rollout_many`."""
+        """Do for `generate` what `rollout_many` does for `rollout`."""
         return run_backlog(self, "Generate", Backlog(prompts, parameters, concurrency), self._session.queue_wait)
 
     def scout(
@@ -188,7 +188,7 @@ class Client:
         draft: Mapping[str, Any] | None = None,
         **parameters: Any,
     ) -> Result:
-        """The rollout of the best and the worst `keep / 2` of so many `candidates`.
+        """Roll out the best and the worst `keep / 2` of so many `candidates`.
 
         They are drafted first, with the parameters in `draft` overriding the others. `score` gives a number for each.
         """
@@ -200,14 +200,18 @@ class Client:
         return self._stream("Rollout", scouting.rollout(drafts, score(drafts))).result()
 
     def check(self, method: str, prompt: str | None = None, **parameters: Any) -> list[str]:
-        """Raise what the gateway would for this call of `method`, or return its warnings. Nothing runs."""
+        """Raise what this call of `method` would, or return its warnings. Nothing is tokenised, decoded or run."""
         return list(self._unary(self._stub.Check, calls.check(method, {"prompt": prompt, **parameters})).warnings)
 
     def capabilities(self, sampled: bool = False) -> pb.Capabilities:
-        """`sampled` adds the fingerprints by which flowtick 0.1 named the model."""
+        """Return the model's parameters, defaults and limits, as in status.proto.
+
+        `sampled` adds the fingerprints by which flowtick 0.1 named the model.
+        """
         return self._unary(self._stub.GetSampledCapabilities if sampled else self._stub.GetCapabilities, Empty())
 
     def status(self) -> pb.Status:
+        """Return the stages' health, the loaded weights and what is waiting, as in status.proto."""
         return self._unary(self._stub.GetStatus, Empty())
 
     def load_adapter(
@@ -222,6 +226,7 @@ class Client:
         return self._upload(self._stub.LoadAdapter, uploads.adapter(name, weights, alpha, transformer))
 
     def unload_adapter(self, name: str) -> int:
+        """Drop an adapter with its kept versions, and return the new weights version."""
         reply = self._unary(self._stub.UnloadAdapter, pb.UnloadAdapterRequest(name=text("name", name)))
         self._session.note_unload(name)
         return reply.weights_version
@@ -234,7 +239,7 @@ class Client:
         return self._upload(self._stub.UpdateWeights, uploads.base(weights, transformer))
 
     def digests(self, names: Sequence[str] = (), adapter: str = "", adapter_version: int | None = None) -> pb.Digests:
-        """Of those base weights, or of an adapter. `training.push` and `training.check` compare a model with them."""
+        """Return digests of those base weights, or of an adapter. The trainer kit compares a model with them."""
         asked = pb.DigestsRequest(names=names, adapter=adapter, adapter_version=adapter_version)
         return self._unary(self._stub.GetDigests, asked)
 
@@ -246,6 +251,7 @@ class Client:
         self._unary(self._stub.Suspend if suspend else self._stub.Sleep, Empty())
 
     def wake(self) -> None:
+        """Take the GPUs back after `sleep`."""
         self._unary(self._stub.Wake, Empty())
 
     def abort_all(self, tag: str | None = None) -> int:

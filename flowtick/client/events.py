@@ -16,7 +16,7 @@ from flowtick.protocol.tensors import Assembler
 
 @dataclass(frozen=True)
 class Event:
-    """One of these kinds, with the fields named beside it.
+    """One event of a stream. Its `kind` is "progress", "text", "preview", "restart" or, last, "result".
 
     progress   phase ("queued", "prepare" or "denoise"), step, total, tick
     text       text: the next piece

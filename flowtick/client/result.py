@@ -36,11 +36,14 @@ class _Array:
 
 @dataclass(eq=False, repr=False)
 class Result:
-    """Shapes are in docs/api.md. B is the number of outputs."""
+    """What a request returns.
+
+    docs/api.md has the shapes, in which B is the number of outputs.
+    """
 
     # By name, in the dtypes that they were made in.
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
-    # With output_type="png": a file for each image, output by output, which carries the settings that reproduce it.
+    # With output_type="png": a file for each image, output by output, which `metadata` fills with its settings.
     png: list[bytes] = field(default_factory=list)
     # The request as it ran, with defaults filled in, and without its prompts, tensors and images.
     parameters: dict[str, Any] = field(default_factory=dict)
@@ -127,7 +130,7 @@ class Result:
         return [images[start : start + self.frames] for start in range(0, len(images), self.frames)]
 
     def torch(self) -> "dict[str, torch.Tensor]":
-        """Every tensor, on the host; bf16 stays bf16."""
+        """Return every tensor, on the host; bf16 stays bf16."""
         from flowtick.device.placement import to_torch
 
         arrays = self.tensors | ({"pixels": self.pixels} if self.files else {})

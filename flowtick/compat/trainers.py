@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map_only
 from flowtick import training
 
 
-def prepare(model: nn.Module, dtype: torch.dtype | str) -> None:
-    training.prepare(model, dtype)
+def prepare(model: nn.Module, dtype: torch.dtype, quantization: str | None) -> None:
+    training.prepare(model, dtype, quantization)
     model.register_forward_hook(_in_fp32)
 
 

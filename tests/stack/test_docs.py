@@ -1,5 +1,6 @@
 """The manual's examples run as pasted, its links lead somewhere, and it names every parameter and limit."""
 
+import ast
 import dataclasses
 import pkgutil
 import re
@@ -11,6 +12,7 @@ import pytest
 from flowtick.options import Limits
 from flowtick.protocol.parameters import FIELDS
 from tests.support.services import ROOT
+from tools import python_reference
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -56,6 +58,21 @@ def test_every_parameter_and_limit_is_described():
     api, deployment = ((ROOT / f"docs/{name}.md").read_text() for name in ("api", "deployment"))
     assert [name for name in FIELDS if f"`{name.removeprefix('negative_')}`" not in api] == []
     assert [field.name for field in dataclasses.fields(Limits) if field.name.replace("_", "-") not in deployment] == []
+
+
+def test_the_python_reference_is_current():
+    assert python_reference.PAGE.read_text() == python_reference.page(), "run: python -m tools.python_reference"
+
+
+def test_each_message_under_troubleshooting_is_one_that_the_source_has():
+    quoted = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    strings = []
+    for package in ("flowtick", "gateway", "encoder_svc", "denoise_svc"):
+        for path in (ROOT / package).rglob("*.py"):
+            nodes = list(ast.walk(ast.parse(path.read_text())))
+            docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+            strings += [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+    assert len(quoted) > 20 and [words for words in quoted if not any(words in string for string in strings)] == []
 
 
 @pytest.mark.parametrize(

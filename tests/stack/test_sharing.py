@@ -216,7 +216,28 @@ def test_embeddings_that_have_no_room_never_leave_the_encoder(running, bare_stag
     client = running.client(running.gateway((Larger(running, encoder), denoiser), f"--max-queue-bytes={MIB}"))
     with refused("request", "--max-queue-bytes"):
         client.generate(**QUICK)
-    assert ended.wait(30) and sent == [["offered_bytes"]]
+    assert ended.wait(30) and sent == [["offered_bytes", "keys"]]
+
+
+def test_a_repeated_prompts_embeddings_leave_the_encoder_once(running, bare_stages):
+    sent = []
+
+    class Counting(InFront):
+        def Encode(self, jobs, context):
+            for part in self.encoder.Encode(jobs):
+                sent.extend(part.tensors)
+                yield part
+
+    encoder, denoiser = bare_stages
+    client = running.client(running.gateway((Counting(running, encoder), denoiser)))
+    guided = QUICK | {"negative_prompt": "blue"}
+    first = client.rollout(**guided)
+    assert_same_bits(client.rollout(**guided), first)
+    assert len(sent) == 2
+    swapped = client.rollout(**guided | {"prompt": "blue", "negative_prompt": "a square"})
+    assert len(sent) == 3 and np.array_equal(swapped.prompt_embeds, first.negative_prompt_embeds)
+    client.rollout(**guided, cache_salt="another caller")
+    assert len(sent) == 5
 
 
 def test_a_client_that_leaves_a_result_unread_leaves_no_traceback(start, bare_stages):

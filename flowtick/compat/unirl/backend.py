@@ -1,5 +1,7 @@
 """UniRL's FSDP backend, with a model that computes as the denoiser does."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from diffusers import ModelMixin
@@ -10,11 +12,14 @@ from flowtick.compat import trainers
 from flowtick.compat.unirl import sensenova
 from flowtick.errors import invalid
 
+# The key of a LoRA's config by which the engine learns how the trainer computes.
+QUANTIZATION = "flowtick_quantization"
+
 
 class Backend(FSDPBackend):
-    """Takes the settings of `FSDPBackend`."""
+    """Takes the settings of `FSDPBackend`, and the `quantization` that the engine's flags have."""
 
-    def __init__(self, *, bundle: Any, fsdp_cfg: Any, **settings: Any) -> None:
+    def __init__(self, *, bundle: Any, fsdp_cfg: Any, quantization: str | None = None, **settings: Any) -> None:
         if parse_torch_dtype(fsdp_cfg.param_dtype, field_name="param_dtype") != bundle.dtype:
             problem = f"is {fsdp_cfg.param_dtype}, and the stack serves the bundle's model_precision, {bundle.dtype}"
             raise invalid("param_dtype", f"{problem}; make them equal, and set master_dtype for fp32 master weights")
@@ -29,4 +34,12 @@ class Backend(FSDPBackend):
         super().__init__(bundle=bundle, fsdp_cfg=fsdp_cfg, **settings)
         for module in self.model.modules():  # Wan 2.2 has two transformers
             if isinstance(module, ModelMixin):
-                trainers.prepare(module, self.weight_sync_dtype)
+                trainers.prepare(module, self.weight_sync_dtype, quantization)
+        self.quantization = quantization
+        for config in getattr(self.model, "peft_config", {}).values() if quantization else ():
+            # Beside the tensors, UniRL's LoRA syncs carry only this dict to the engine.
+            config.to_dict = partial(_with_quantization, config.to_dict, quantization)
+
+
+def _with_quantization(to_dict: Callable[[], dict[str, Any]], quantization: str) -> dict[str, Any]:
+    return to_dict() | {QUANTIZATION: quantization}

@@ -15,6 +15,7 @@ from unirl.utils.dtypes import parse_torch_dtype
 from flowtick.client.blocking import Client
 from flowtick.compat import layouts, lora
 from flowtick.compat.unirl import families, samples, sensenova
+from flowtick.compat.unirl.backend import QUANTIZATION
 from flowtick.errors import Error, invalid
 from flowtick.launcher.stack import serve
 
@@ -64,6 +65,7 @@ class RolloutEngine(BaseRolloutEngine):
         dtype = parse_torch_dtype(model_config.model_precision, field_name="model_precision")
         chosen = {"model": self._family.path, "dtype": str(dtype).removeprefix("torch.")}
         chosen |= layouts.flags(tp_size, "tp_size", flags or {})
+        self._quantization = chosen.get("quantization")
         self._adapter: str | None = None
         self._asleep = False
         self._closing = contextlib.ExitStack()
@@ -110,16 +112,23 @@ class RolloutEngine(BaseRolloutEngine):
         self, adapter_name: str, lora_tensors: Mapping[str, torch.Tensor], *, peft_config: Any = None
     ) -> None:
         """Load the LoRA that every later rollout uses."""
+        self._require_same_arithmetic((peft_config or {}).get(QUANTIZATION))
         if self.client is not None:
             self.client.load_adapter(ADAPTER, self._renamed(lora.with_alphas(lora_tensors, peft_config or {})))
             self._adapter = ADAPTER
 
     set_lora_from_tensors_copy = set_lora_from_tensors
 
-    def update_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
+    def update_weights(self, weights: Mapping[str, torch.Tensor], quantization: str | None = None) -> None:
         """Replace some of the transformer's weights. `WeightSync` calls this for each bucket."""
+        self._require_same_arithmetic(quantization)
         if self.client is not None:
             self.client.update_weights(self._renamed(weights))
+
+    def _require_same_arithmetic(self, trainers: str | None) -> None:
+        if trainers != self._quantization:
+            problem = f"is {self._quantization} in the rollout's flags, and {trainers} in the backend"
+            raise invalid("quantization", f"{problem}; give flowtick's Backend and the flags the same")
 
     def _renamed(self, weights: Mapping[str, Any]) -> dict[str, Any]:
         return {self._family.weight_name(name): tensor for name, tensor in weights.items()}

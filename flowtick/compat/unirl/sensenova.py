@@ -71,6 +71,9 @@ class SenseNova(Family):
 class Block(Holder):
     """A decoder's layer, under a name by which UniRL can find it to shard it."""
 
+    # As a trainer's own subclass, which adds no method, it counts as the stock layer.
+    __module__ = "unirl"
+
 
 class Trainable(nn.Module):
     """Takes the calls of UniRL's `SenseNovaU1TrainableModel`, and has the same names for its weights."""

@@ -19,6 +19,7 @@ class WeightSync(FullWeightSync):
         settings.setdefault("wire_dtype", backend.weight_sync_dtype)
         super().__init__(backend=backend, **settings)
         self._rollout = rollout
+        self._quantization = getattr(backend, "quantization", None)
         self._targets: list[tuple[str, list[Any]]] = []
 
     @distributed(dispatch_mode=Dispatch.BROADCAST, execute_mode=Execute.RANK_ZERO)
@@ -30,12 +31,12 @@ class WeightSync(FullWeightSync):
     def sync(self) -> None:
         for bucket, _ in self._iter_buckets():  # on every rank, since each tensor is gathered
             if self._rollout is not None:
-                self._rollout.update_weights(dict(bucket))
+                self._rollout.update_weights(dict(bucket), self._quantization)
             elif self._targets:
                 self._send({name: tensor.cpu() for name, tensor in bucket})
 
     def _send(self, weights: dict[str, Any]) -> None:
-        arguments = ray.put((weights,))  # one copy on each node, whatever its number of engines
+        arguments = ray.put((weights, self._quantization))  # one copy on each node, whatever its number of engines
         calls = []
         for role, workers in self._targets:
             for worker in workers:

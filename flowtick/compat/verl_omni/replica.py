@@ -95,7 +95,8 @@ class Replica(RolloutReplica):
         config = self.config
         model = omega_conf_to_dataclass(self.model_config)
         _check(config, model)
-        flags = {"model": model.local_path, "dtype": config.dtype, "eager": config.enforce_eager} | _layout(config)
+        flags = {"model": model.local_path, "dtype": config.dtype, "eager": config.enforce_eager}
+        flags |= {"quantization": config.quantization} | _layout(config)
         places = await asyncio.gather(*(worker.__ray_call__.remote(_place) for worker in self.workers))
         nodes = {node for node, _ in places}
         if len(nodes) > 1:
@@ -124,9 +125,12 @@ class Replica(RolloutReplica):
         self._server_address = f"{await server.address.remote()}/{self.replica_rank}"
 
     async def _prepare_workers(self, flags: dict[str, Any], algorithm: str) -> None:
-        """A trainer that cannot give the stack's bits still trains, as it does on its own backend's rollouts."""
+        """In floats, a trainer that cannot give the stack's bits still trains, as on its own backend's rollouts."""
         found = await asyncio.gather(*(one.__ray_call__.remote(_prepare, flags, algorithm) for one in self.workers))
-        if obstacle := next(filter(None, found), None):
+        obstacle = next(filter(None, found), None)
+        if obstacle and flags["quantization"]:
+            raise invalid("quantization", f"needs a trainer that computes as the stack does, and {obstacle}")
+        if obstacle:
             warnings.warn(f"the ratio will be near 1, and not exactly 1: {obstacle}", stacklevel=1)
 
 
@@ -172,8 +176,9 @@ def _check(config: Any, model: Any) -> None:
     sampling.check_algorithm(getattr(model, "algorithm", None))
     if "delta" in config.checkpoint_engine.backend:
         raise invalid("checkpoint_engine", "sends only the changed numbers; use a backend that sends whole tensors")
+    if config.quantization not in (None, "int8"):
+        raise invalid("quantization", f"is {quote(config.quantization)}, which no trainer could follow; use int8")
     for name, on in (
-        ("quantization", config.quantization),
         ("profiler", config.profiler and config.profiler.enable),
         ("prometheus", config.prometheus.enable),
     ):

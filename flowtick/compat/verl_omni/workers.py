@@ -21,7 +21,7 @@ def prepare(worker: Any, flags: Mapping[str, Any], algorithm: str) -> None:
     for role, engine in engines:
         _check(role, engine.engine_config, dtype)
     for _, engine in engines:
-        trainers.prepare(engine.module, dtype)
+        trainers.prepare(engine.module, dtype, flags.get("quantization"))
         if algorithm == "dance_grpo":
             engine.prepare_model_inputs = partial(_with_exact_timesteps, engine.prepare_model_inputs)
 

@@ -12,6 +12,7 @@ from unirl.types.sample import Part, Sample
 from unirl.types.sampling import DiffusionSamplingParams
 
 from flowtick.compat.unirl import Backend, RolloutEngine, samples
+from flowtick.compat.unirl.backend import QUANTIZATION
 from tests.support.checks import refused
 
 SMALL = {"height": 32, "width": 64, "num_inference_steps": 5, "guidance_scale": 3.0, "eta": 0.7}
@@ -86,6 +87,13 @@ def test_a_sampling_setting_that_cannot_be_honoured_is_refused_by_name(engine, c
 def test_an_engine_setting_that_cannot_be_honoured_is_refused_by_name(config, change):
     with refused(*change):
         RolloutEngine(**{"model_config": config, "strategy": kernels.FlowSDEStrategy()} | change)
+
+
+def test_weights_from_a_trainer_in_int8_are_refused_by_a_stack_in_floats(engine):
+    with refused("quantization"):
+        engine.update_weights({}, "int8")
+    with refused("quantization"):
+        engine.set_lora_from_tensors("default", {}, peft_config={QUANTIZATION: "int8"})
 
 
 @pytest.mark.parametrize(

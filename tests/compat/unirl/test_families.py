@@ -4,13 +4,13 @@ import contextlib
 
 import pytest
 import torch
-from tests.compat.unirl.checkpoints import FAMILIES
 from hydra.utils import get_class
 from unirl.sde import kernels
 from unirl.types.primitives import Image, Images, Texts
 from unirl.types.sample import Part, Sample
 
 from flowtick.compat.unirl import RolloutEngine
+from tests.compat.unirl.checkpoints import FAMILIES
 from tests.support.checks import refused
 
 SMALL = {"height": 64, "width": 96, "num_inference_steps": 4, "guidance_scale": 3.0, "eta": 0.7}

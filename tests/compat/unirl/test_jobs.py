@@ -15,8 +15,10 @@ HERE = Path(__file__).parent
 PROMPTS = ("a red circle", "a blue square", "a green triangle on the left", "a circle")
 FULL = "~backend.lora_cfg sync._target_=flowtick.compat.unirl.WeightSync +sync.bucket_size_mb=1"
 EVALUATION = "+eval_interval=3 +eval_num_prompts=2 +eval_samples_per_prompt=1"
+INT8 = "+rollout.flags.quantization=int8 +backend.quantization=int8"
 NFT = """
-    algorithm._target_=parts.RecordedNFT ~backend.lora_cfg +backend.ema_lora_cfg._target_=unirl.train.configs.EmaLoraConfig
+    algorithm._target_=parts.RecordedNFT ~backend.lora_cfg
+    +backend.ema_lora_cfg._target_=unirl.train.configs.EmaLoraConfig
     +backend.ema_lora_cfg.target_modules=[to_q,to_v] +backend.ema_lora_cfg.ema_decay=0.5
 """
 # Each job's family, and its changes to the recipe.
@@ -27,6 +29,8 @@ IN_CI = {
 SLOW = {
     "full weights, on separate workers": ("sd3.5", f"{FULL} +layout=separate num_devices=2"),
     "a LoRA, on two ranks that share a stack": ("sd3.5", "+rollout.tp_size=2 num_devices=2"),
+    "a LoRA in int8": ("qwen_image", INT8),
+    "full weights in int8": ("sd3.5", f"{FULL} {INT8}"),
     **{f"a LoRA for {name}": (name, "") for name in FAMILIES if name != "sd3.5"},
     **{f"all of {name}": (name, FULL) for name in ("wan22", "sensenova_u1")},
 }

@@ -18,7 +18,9 @@ class Worker(ActorRolloutRefWorker):
         self.base_sync_done, self._zmq_update_seq = False, 0
         self.model = QwenImageTransformer2DModel.from_pretrained(config.model.path, subfolder="transformer")
         self.model.add_adapter(LoraConfig(r=4, lora_alpha=8, target_modules=["to_q", "to_v", "to_out.0"]))
-        self.actor = SimpleNamespace(engine=SimpleNamespace(module=self.model, get_per_tensor_param=self.tensors))
+        engine = SimpleNamespace(module=self.model, get_per_tensor_param=self.tensors)
+        engine.engine_config = SimpleNamespace(strategy="none")  # so the replica leaves the model as it is
+        self.actor = SimpleNamespace(engine=engine)
         rollout = omega_conf_to_dataclass(config.rollout)
         self.rollout = get_rollout_class(rollout.name, rollout.mode)(rollout, config.model, None)
 

@@ -55,6 +55,7 @@ class Recipe:
 
 RECIPES = {
     "qwen_image": Recipe(),
+    "qwen_image in int8": Recipe("rollout.quantization=int8"),
     "sd3.5": Recipe(
         """
         model.extra_tokenizers={clip:{path:tokenizer,max_length:77},t5:{path:tokenizer_3,max_length:32}}
@@ -144,6 +145,11 @@ def test_in_bf16_the_trainer_recomputes_the_rollouts_log_probs_after_each_sync(t
 def test_a_trainer_that_cannot_give_the_stacks_bits_is_warned_and_still_trains(tmp_path):
     steps, log = trained_steps(tmp_path, Recipe("rollout.dtype=float32"))
     assert "not exactly 1: dtype" in log and drift(steps) > 1e-6
+
+
+def test_such_a_trainer_is_refused_in_int8(tmp_path):
+    ran = run_job(tmp_path, Recipe("rollout.dtype=float32 rollout.quantization=int8"))
+    assert ran.returncode and "quantization: needs a trainer that computes as the stack does" in ran.stderr, ran.stderr
 
 
 def test_diffusion_nft_trains_on_the_finished_latents(tmp_path):

@@ -123,6 +123,7 @@ def test_the_trainers_ratio_is_one_after_each_kind_of_weight_sync(job):
     [
         ("rollout.pipeline_model_parallel_size=2", "pipeline_model_parallel_size"),
         ("model.algorithm=unknown", "algorithm"),
+        ("rollout.quantization=fp8", "quantization"),
         ("rollout.prometheus.enable=true", "prometheus"),
     ],
 )
