@@ -1,14 +1,20 @@
 """verl-omni's training workers, made to compute what the stack does. These functions run in those workers."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
+from diffusers import QwenImageTransformer2DModel
 from verl.utils.torch_dtypes import PrecisionType
 
 from flowtick.compat import trainers
 from flowtick.errors import invalid, quote
+from flowtick.models import registry
+from flowtick.nn.structure import Structure
+
+_PATCHED = "_verl_omni_ulysses_mask_patched"
 
 
 def prepare(worker: Any, flags: Mapping[str, Any], algorithm: str) -> None:
@@ -20,6 +26,9 @@ def prepare(worker: Any, flags: Mapping[str, Any], algorithm: str) -> None:
     dtype = PrecisionType.to_dtype(flags["dtype"])
     for role, engine in engines:
         _check(role, engine.engine_config, dtype)
+    _remove_ulysses_patch()
+    for role, engine in engines:
+        _require_stock(role, engine.module)
     for _, engine in engines:
         trainers.prepare(engine.module, dtype, flags.get("quantization"))
         if algorithm == "dance_grpo":
@@ -43,6 +52,24 @@ def _check(role: str, config: Any, dtype: torch.dtype) -> None:
     if computes_in != dtype:
         problem = f"is {dtype} in the rollout's config, and the {role} computes in {computes_in}"
         raise invalid("dtype", f"{problem}; make it equal to the {role}'s mixed_precision.param_dtype")
+
+
+def _remove_ulysses_patch() -> None:
+    """verl-omni wraps Qwen-Image's forward in code for Ulysses, which is off. The kit would take it for a change."""
+    forward = QwenImageTransformer2DModel.forward
+    original = inspect.getclosurevars(forward).nonlocals.get("_orig_forward")
+    if original and getattr(forward, _PATCHED, False):
+        setattr(original, _PATCHED, True)  # or verl-omni would wrap it again
+        QwenImageTransformer2DModel.forward = original
+
+
+def _require_stock(role: str, model: torch.nn.Module) -> None:
+    """A modified model is exact only on one sample at a time, and verl-omni calls it on batches."""
+    structure = Structure.of(model, registry.architecture_of(model))
+    if structure.architecture is None:
+        changes = [f"{name or 'it'} {change}" for name, change in structure.changes.items()]
+        problem = changes[0] if changes else f"it is a {structure.model_class}"
+        raise invalid("model", f"is not a stock one in the {role}: {problem}; train the checkpoint's own model")
 
 
 def _with_exact_timesteps(prepare_inputs: Callable[..., Any], micro_batch: Any, step: int) -> Any:
