@@ -1,6 +1,7 @@
 """A verl rollout replica: a Ray actor beside some of the trainer's workers, with a stack on those workers' GPUs."""
 
 import asyncio
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
@@ -19,16 +20,16 @@ from verl_omni.workers.rollout.vllm_rollout.zmq_utils import make_update_zmq_han
 from flowtick.checkpoint import Checkpoint
 from flowtick.client.aio import AsyncClient
 from flowtick.compat import layouts
-from flowtick.compat.verl_omni import media, sampling
+from flowtick.compat.verl_omni import media, sampling, workers
 from flowtick.compat.verl_omni.server import Output, RolloutServer
-from flowtick.errors import invalid, quote
+from flowtick.errors import Error, invalid, quote
 from flowtick.launcher.stack import serve
 from flowtick.options import ModelOptions
 from flowtick.protocol.adapter_keys import FIRST, SECOND
 
 
 class Actor(RolloutServer):
-    def __init__(self, flags: dict[str, Any], replica_rank: int, workers: int, **options: Any) -> None:
+    def __init__(self, flags: dict[str, Any], replica_rank: int, ranks: int, **options: Any) -> None:
         self._stack = serve(**flags)
         client = AsyncClient(self._stack.address, flags.get("token"))
         defaults = asdict(DiffusionPipelineConfig()) | asdict(DiffusionRolloutAlgoConfig())
@@ -39,8 +40,8 @@ class Actor(RolloutServer):
         super().__init__(client, defaults=defaults, pauses=is_v0_3, names_media=names_media, layers=layers, **options)
         # Where verl's ServerAdapter, in each worker, offers the weights.
         prefix = f"ipc:///tmp/rl-colocate-zmq-{ray.get_runtime_context().get_job_id()}-replica-{replica_rank}"
-        self._sockets = [f"{prefix}-rank-{rank}.sock" for rank in range(workers)]
-        self._threads = ThreadPoolExecutor(workers, "flowtick-sync")
+        self._sockets = [f"{prefix}-rank-{rank}.sock" for rank in range(ranks)]
+        self._threads = ThreadPoolExecutor(ranks, "flowtick-sync")
         self._pending_config: dict[str, Any] | None = None
 
     async def address(self) -> str:
@@ -94,12 +95,14 @@ class Replica(RolloutReplica):
         config = self.config
         model = omega_conf_to_dataclass(self.model_config)
         _check(config, model)
-        flags = {"model": model.local_path, "dtype": config.dtype, "eager": config.enforce_eager} | _layout(config)
+        flags = {"model": model.local_path, "dtype": config.dtype, "eager": config.enforce_eager}
+        flags |= {"quantization": config.quantization} | _layout(config)
         places = await asyncio.gather(*(worker.__ray_call__.remote(_place) for worker in self.workers))
         nodes = {node for node, _ in places}
         if len(nodes) > 1:
             problem = f"times data_parallel_size spreads a replica over {len(nodes)} nodes"
             raise invalid("tensor_model_parallel_size", f"{problem}; keep their product within one node's GPUs")
+        await self._prepare_workers(flags, model.algorithm)
         # The workers have reserved the GPUs, so the actor asks Ray for none and is told which they are.
         gpus = ",".join(gpu for _, own in places for gpu in own)
         devices = {"CUDA_VISIBLE_DEVICES": gpus, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
@@ -120,6 +123,23 @@ class Replica(RolloutReplica):
         self.servers = [server]
         # verl uses this only as a key, which a loopback address alone would not make unique across nodes.
         self._server_address = f"{await server.address.remote()}/{self.replica_rank}"
+
+    async def _prepare_workers(self, flags: dict[str, Any], algorithm: str) -> None:
+        """In floats, a trainer that cannot give the stack's bits still trains, as on its own backend's rollouts."""
+        found = await asyncio.gather(*(one.__ray_call__.remote(_prepare, flags, algorithm) for one in self.workers))
+        obstacle = next(filter(None, found), None)
+        if obstacle and flags["quantization"]:
+            raise invalid("quantization", f"needs a trainer that computes as the stack does, and {obstacle}")
+        if obstacle:
+            warnings.warn(f"the ratio will be near 1, and not exactly 1: {obstacle}", stacklevel=1)
+
+
+def _prepare(worker: Any, flags: dict[str, Any], algorithm: str) -> Error | None:
+    try:
+        workers.prepare(worker, flags, algorithm)
+    except Error as error:
+        return error
+    return None
 
 
 def _drop(*_: Any) -> None:
@@ -156,8 +176,9 @@ def _check(config: Any, model: Any) -> None:
     sampling.check_algorithm(getattr(model, "algorithm", None))
     if "delta" in config.checkpoint_engine.backend:
         raise invalid("checkpoint_engine", "sends only the changed numbers; use a backend that sends whole tensors")
+    if config.quantization not in (None, "int8"):
+        raise invalid("quantization", f"is {quote(config.quantization)}, which no trainer could follow; use int8")
     for name, on in (
-        ("quantization", config.quantization),
         ("profiler", config.profiler and config.profiler.enable),
         ("prometheus", config.prometheus.enable),
     ):
