@@ -43,6 +43,8 @@ class Setting:
     adapters: tuple[UsedAdapter, ...]
     # The layout of its states.
     parts: sde.Parts
+    # The step's change of σ, which is negative.
+    dt: float = 0.0
 
     def tensors(self) -> dict[str, Tensor]:
         """Its prompts' named tensors. The negative prompt's are there only if the row is guided."""
@@ -65,7 +67,7 @@ class Batch:
     next_latents: Tensor  # [N, ...]
     sigmas: Tensor  # [N]
     timesteps: Tensor  # [N], 1000·σ
-    log_probs: Tensor  # [N], the service's
+    log_probs: Tensor  # [N], the service's; NaN for a step without noise
     # [N]: the row's first image, counting through all the rollouts' outputs.
     sample: Tensor
     step: Tensor  # [N], the index in the row's own schedule

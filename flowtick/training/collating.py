@@ -20,7 +20,10 @@ from flowtick.training.batch import Batch, Setting, UsedAdapter
 
 
 def collate(rollouts: Result | Iterable[Result]) -> Batch:
-    """One batch from rollouts of one image size. Prompts, schedules, windows, guidance and SDE types may differ."""
+    """One batch from rollouts of one image size. Prompts, schedules, windows, guidance and SDE types may differ.
+
+    Rollouts with `noise_level=0` give their states, as distillation needs, and no log-probs.
+    """
     return _join(rollouts, _moves)
 
 
@@ -86,11 +89,14 @@ def _moves(rollout: Result, index: int) -> Batch:
     asked = rollout.parameters
     steps = rollout.sde_steps
     outputs = len(rollout.seeds)
-    if not asked["logprobs"]:
-        raise invalid("logprobs", f"rollout {index} was made without log-probs; leave logprobs on to train")
+    if asked["noise_level"] and not asked["logprobs"]:
+        raise invalid("logprobs", f"rollout {index} has noise and no log-probs; leave logprobs on to train")
     # Without the state after the last step, each step's own is in `all_next_latents`.
     gaps = "all_latents" in rollout.tensors and rollout.all_latents.shape[1] == len(steps)
-    _require(rollout, index, ["all_latents", "all_log_probs", "prompt_embeds", *(["all_next_latents"] if gaps else [])])
+    needed = (
+        ["all_latents", "all_log_probs", "prompt_embeds"] if asked["logprobs"] else ["all_latents", "prompt_embeds"]
+    )
+    _require(rollout, index, [*needed, "all_next_latents"] if gaps else needed)
     family = _family(rollout, index)
     parts, states = _states(rollout, family, "all_latents", 2)
     after = _states(rollout, family, "all_next_latents", 2)[1] if gaps else states[:, 1:]
@@ -100,14 +106,18 @@ def _moves(rollout: Result, index: int) -> Batch:
     sigmas = rollout.sigmas.tolist()
     noise = (asked["sde_type"], asked["noise_level"], asked["include_logprob_normalizer"], rollout.noise_scale)
     setting = _setting(rollout, parts)
-    settings = [dataclasses.replace(setting, transition=sde.Transition.noisy(sigmas, step, *noise)) for step in steps]
+    settings = []
+    for step in steps:
+        transition = sde.Transition.noisy(sigmas, step, *noise)
+        settings.append(dataclasses.replace(setting, transition=transition, dt=sigmas[step + 1] - sigmas[step]))
+    log_probs = to_torch(rollout.all_log_probs) if asked["logprobs"] else torch.full(own.shape, math.nan)
     own_sigmas = torch.tensor(sigmas, dtype=torch.float32)[steps][at]
     return Batch(
         latents=states[sample, at],
         next_latents=after[sample, at],
         sigmas=own_sigmas,
         timesteps=own_sigmas * 1000,
-        log_probs=to_torch(rollout.all_log_probs)[sample, at],
+        log_probs=log_probs[sample, at],
         sample=sample,
         step=torch.tensor(steps)[at],
         leaves=nodes.T[at] == sample[:, None],
@@ -172,15 +182,20 @@ def _shared(result: Result, index: int, rows: int) -> dict[str, Any]:
     }
 
 
-def _setting(result: Result, parts: sde.Parts) -> Setting:
-    """What all of a result's rows share. Its transition is a placeholder, which `_moves` replaces."""
+def prompt_tensors(result: Result, parts: sde.Parts) -> dict[str, Tensor]:
+    """What the model read beside its state, without a batch's dimension."""
     sampled = (
         *(sde.part_name(name, part) for name in (*parameters.OUTPUTS, *parameters.TRAJECTORY) for part in parts.shapes),
         *parameters.TOKENS,
         "prompt_embeds_mask",
         f"{NEGATIVE}prompt_embeds_mask",
     )
-    named = {name: to_torch(array[0]) for name, array in result.tensors.items() if name not in sampled}
+    return {name: to_torch(array[0]) for name, array in result.tensors.items() if name not in sampled}
+
+
+def _setting(result: Result, parts: sde.Parts) -> Setting:
+    """What all of a result's rows share. Its transition is a placeholder, which `_moves` replaces."""
+    named = prompt_tensors(result, parts)
     return Setting(
         transition=sde.Transition(1.0, 0.0),
         prompt_embeds=named.pop("prompt_embeds"),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from flowtick.client.result import Result
 from flowtick.errors import invalid, quote
-from flowtick.training import running
+from flowtick.training import running, teaching
 from flowtick.training.batch import Batch
 from flowtick.training.collating import collate
 
@@ -27,20 +27,35 @@ class Step(NamedTuple):
 
 
 def velocity(
-    model: Any, batch: Batch, latents: Tensor | None = None, sigma: Tensor | float | None = None, exact: bool = True
+    model: Any,
+    batch: Batch,
+    latents: Tensor | None = None,
+    sigma: Tensor | float | None = None,
+    exact: bool = True,
+    *,
+    guidance: Mapping[str, Any] | None = None,
+    prompts: Sequence[Result] | None = None,
 ) -> Tensor:
     """The guided velocity of the family's diffusers transformer, under any of peft, DDP and FSDP2: [N, ...] in fp32.
 
     It is taken at each row's own latents and σ, or at those given. With `exact=False`, the model runs as it is.
 
     For a model with two transformers, give a dict or a `ModuleDict` of "transformer" and "transformer_2".
+
+    A teacher may have its own `guidance`, such as {"true_cfg_scale": 4}, and its own `prompts`: a result of
+    `client.encode` for each of the batch's rollouts, with the negative prompt that the guidance needs.
     """
     _check(batch)
     if (latents is None) != (sigma is None) or (batch.clean and latents is None):
         raise invalid("sigma" if sigma is None else "latents", "is missing; give the noisy latents and their sigma")
     if latents is not None and sigma is not None:
         batch = _at(batch, latents, sigma)
-    return running.velocities(model, batch, exact)
+    if guidance is not None or prompts is not None:
+        batch = teaching.as_teacher_sees(model, batch, guidance or {}, prompts)
+    if not exact or batch.latents.requires_grad:
+        return running.velocities(model, batch, exact)
+    distinct, position = _distinct_states(batch)
+    return running.velocities(model, batch[distinct], exact)[position]
 
 
 Velocity = Callable[[Any, Batch], Tensor]
@@ -55,6 +70,7 @@ def step(model: Any, batch: Batch, velocity: Velocity = velocity, exact: bool = 
     _check(batch)
     if batch.clean:
         raise invalid("batch", "holds finished images, and no steps; use collate, not collate_clean")
+    _require_known_steps(batch)
     if velocity is _OWN_VELOCITY:
         velocities = _OWN_VELOCITY(model, batch, exact=exact)
     else:
@@ -79,6 +95,9 @@ def step(model: Any, batch: Batch, velocity: Velocity = velocity, exact: bool = 
 
 def log_prob(model: Any, batch: Batch, velocity: Velocity = velocity, exact: bool = True) -> Tensor:
     """The log-prob of each row's step under `model`: [N] in fp32, with gradients."""
+    _check(batch)
+    if not batch.clean and not all(setting.transition.std for setting in batch.settings):
+        raise invalid("batch", "has steps without noise, which have no log-prob; give a noise_level, or use velocity")
     return step(model, batch, velocity, exact).log_prob
 
 
@@ -86,6 +105,8 @@ def kl(step: Step, reference: Step) -> Tensor:
     """[N]: the KL divergence of each row's step from the reference's, averaged over its numbers as a log-prob is."""
     if step.mean.shape != reference.mean.shape or not torch.equal(step.std, reference.std):
         raise invalid("reference", "is of other rows; call training.step on the same batch for both")
+    if not step.std.all():
+        raise invalid("step", "has rows without noise, whose KL divergence is infinite; compare the velocities")
     return (step.mean - reference.mean).square().flatten(1).sum(1) / step.numbers / (2 * step.std**2)
 
 
@@ -100,17 +121,51 @@ def drift(
     """The largest |ratio − 1| of `model` against the service, on weights that should be the same.
 
     `size` is the rows in one pass, all of them by default. NaN comes back as infinity, so that `drift > limit` sees it.
+    A step without noise has no ratio. Its drift is the largest difference between the two sides' next states.
     """
     batch = rollouts if isinstance(rollouts, Batch) else collate(rollouts)
     parts = [batch] if size is None else batch.split(size)
-    gaps = torch.cat([log_prob(model, part, velocity, exact).cpu() - part.log_probs.cpu() for part in parts])
-    worst = float(gaps.expm1().abs().max())
+    gaps = []
+    for part in parts:
+        own = step(model, part, velocity, exact)
+        part = part.to(own.mean.device)
+        of_ratio = (own.log_prob - part.log_probs).expm1().abs()
+        of_state = (own.mean - part.next_latents).abs().flatten(1).amax(1)
+        gaps.append(torch.where(own.std > 0, of_ratio, of_state))
+    worst = float(torch.cat(gaps).max())
     return math.inf if math.isnan(worst) else worst
+
+
+def _require_known_steps(batch: Batch) -> None:
+    """Without noise, a multistep solver also takes the window's steps. dpm2's first one is Euler's."""
+    for setting, index in zip(batch.settings, batch.step.tolist(), strict=True):
+        solver = setting.parameters.get("solver", "euler")
+        if not setting.transition.std and solver != "euler" and (solver, index) != ("dpm2", 0):
+            problem = f"has steps of {solver}, which depend on earlier steps"
+            raise invalid("batch", f'{problem}; use velocity, or roll out with solver="euler"')
 
 
 def _check(batch: Any) -> None:
     if not isinstance(batch, Batch) or not len(batch):
         raise invalid("batch", f"must be one or more rows of collate(rollouts), not {quote(batch)}")
+
+
+def _distinct_states(batch: Batch) -> tuple[list[int], list[int]]:
+    """The rows that need a forward pass, and each row's position among them.
+
+    Moves that branch from one state, as in a tree or from shared noise, have one velocity.
+    """
+    beginnings = batch.latents.flatten(1)[:, :8].tolist()
+    distinct: list[int] = []
+    position = []
+    seen: dict[tuple[Any, ...], int] = {}
+    for row, (setting, sigma) in enumerate(zip(batch.settings, batch.sigmas.tolist(), strict=True)):
+        key = setting, sigma, *beginnings[row]
+        if key not in seen or not torch.equal(batch.latents[row], batch.latents[distinct[seen[key]]]):
+            seen[key] = len(distinct)
+            distinct.append(row)
+        position.append(seen[key])
+    return distinct, position
 
 
 def _at(batch: Batch, latents: Tensor, sigma: Tensor | float) -> Batch:

@@ -1,6 +1,11 @@
-"""A trainer's ranks, of which only the first talks to the stack. Without a process group, there is one."""
+"""A trainer's ranks, of which only the first talks to the stack. Without a process group, there is one.
 
-from collections.abc import Callable
+With a stack on each node, each node's first rank talks to its own.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -11,27 +16,52 @@ from flowtick.client.blocking import Client
 from flowtick.errors import Error, invalid, quote
 
 T = TypeVar("T")
+# The rank that talks to this rank's stack.
+_FIRST = ContextVar("first", default=0)
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def wait_for_all() -> None:
+    if dist.is_initialized():
+        dist.barrier()
 
 
 def is_first() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
+    return rank() == _FIRST.get()
+
+
+@contextlib.contextmanager
+def led_by(first: int) -> Iterator[None]:
+    """Meanwhile, `first` talks to this rank's stack."""
+    token = _FIRST.set(first)
+    try:
+        yield
+    finally:
+        _FIRST.reset(token)
 
 
 def ask(client: Any, question: Callable[[Client], T]) -> T:
-    """What the first rank's client answers, on every rank. They all raise its Error too, so that none waits."""
-    outcome: list[Any] = [None]
+    """Ask every stack, and return rank 0's answer on every rank. They all raise any Error, so that none waits."""
+    outcome: Any = None
     if is_first():
         try:
             if not isinstance(client, Client):
                 raise invalid("client", f"must be a flowtick.Client on rank 0, not {quote(client)}")
-            outcome[0] = question(client)
+            outcome = question(client)
         except Error as error:
-            outcome[0] = error
-    if dist.is_initialized():
-        dist.broadcast_object_list(outcome, src=0)
-    if isinstance(outcome[0], Error):
-        raise outcome[0]
-    return outcome[0]
+            outcome = error
+    outcomes = of_each(outcome)
+    for outcome in outcomes:
+        if isinstance(outcome, Error):
+            raise outcome
+    return outcomes[0]
 
 
 def of_each(value: T) -> list[T]:
