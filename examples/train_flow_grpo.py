@@ -220,6 +220,10 @@ def save_figures(out: Path, curve: list[Progress]) -> None:
     figure.savefig(out / "reward.png")
 
 
+def quantization_flags(quantization: str | None) -> dict[str, str]:
+    return {"quantization": quantization} if quantization else {}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train a LoRA on the demo model.")
     parser.add_argument("--algorithm", choices=ALGORITHMS, default="flowgrpo")
@@ -227,10 +231,11 @@ if __name__ == "__main__":
     parser.add_argument("--iterations", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--quantization", help="of the stack, such as int8; the trainer follows its rollouts")
     parser.add_argument("--out", type=Path, default=Path("out/train"))
     flags = parser.parse_args()
     # The model is too small to gain from more threads.
     torch.set_num_threads(1)
-    serving = flowtick.serve(device="cpu", threads=1, dtype=flags.dtype)
+    serving = flowtick.serve(device="cpu", threads=1, dtype=flags.dtype, **quantization_flags(flags.quantization))
     with serving as stack, flowtick.Client(stack.address) as connected:
         train(connected, flags.iterations, flags.out, flags.seed, flags.algorithm, flags.overlap)
