@@ -15,6 +15,7 @@ from flowtick.training.pacing import in_step
 from flowtick.training.policy import Step, Velocity, drift, kl, log_prob, step, velocity
 from flowtick.training.preparing import prepare
 from flowtick.training.pushing import push
+from flowtick.training.quantizing import quantize
 from flowtick.training.run_folder import RunFolder
 from flowtick.training.scoring import Group, score
 from flowtick.training.stopping import Stopped, StopSignal
@@ -45,6 +46,7 @@ __all__ = [
     "nft_loss",
     "prepare",
     "push",
+    "quantize",
     "reporting",
     "score",
     "serve_on_each_node",
