@@ -80,10 +80,6 @@ def advantages_of(rewards: Tensor) -> Tensor:
     return ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 0.05)).flatten()
 
 
-def clipped_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    return -torch.minimum(advantage * ratio, advantage * ratio.clamp(1 - clip, 1 + clip)).mean()
-
-
 def new_policy(seed: int, dtype: torch.dtype) -> Any:
     base = QwenImageTransformer2DModel.from_pretrained(str(DEMO / "transformer"), dtype=dtype)
     lora = LoraConfig(r=RANK, lora_alpha=RANK, init_lora_weights="gaussian", target_modules="all-linear")
@@ -96,6 +92,8 @@ class Trainer:
         self.client = client
         self.algorithm = algorithm
         self.model = new_policy(seed, getattr(torch, client.capabilities().dtype))
+        if client.capabilities().numerics.quantization:
+            training.quantize(self.model)
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimiser = torch.optim.AdamW(weights, algorithm.learning_rate, fused=True)
         self.rng = random.Random(seed)
@@ -147,7 +145,8 @@ class Trainer:
         step = training.step(self.model, rows)
         ratio = (step.log_prob - rows.log_probs).exp()
         # A move's advantage is the mean over the images that descend from it: one, unless the group is a tree.
-        loss = clipped_loss(ratio, rows.leaves.float() @ advantages / rows.leaves.sum(1), self.algorithm.clip)
+        advantage = rows.leaves.float() @ advantages / rows.leaves.sum(1)
+        loss = training.clipped_loss(ratio, advantage, self.algorithm.clip).mean()
         if self.algorithm.kl_weight:
             with torch.no_grad(), self.model.disable_adapter():
                 reference = training.step(self.model, rows)
@@ -156,7 +155,7 @@ class Trainer:
         return float((ratio.detach() - 1).abs().max())
 
     def nft_backward(self, rows: training.Batch, advantages: Tensor) -> None:
-        """DiffusionNFT (arXiv:2509.16117) with β = 1. It takes one update a batch, so the old policy is this one."""
+        """DiffusionNFT at its simplest: the old policy is this one. train_fsdp.py has the authors' recipe."""
         sigma = 0.5 + 0.5 * torch.rand(len(rows), 1, 1)
         noise = torch.randn_like(rows.latents)
         velocity = training.velocity(self.model, rows, latents=torch.lerp(rows.latents, noise, sigma), sigma=sigma)
@@ -220,10 +219,6 @@ def save_figures(out: Path, curve: list[Progress]) -> None:
     figure.savefig(out / "reward.png")
 
 
-def quantization_flags(quantization: str | None) -> dict[str, str]:
-    return {"quantization": quantization} if quantization else {}
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train a LoRA on the demo model.")
     parser.add_argument("--algorithm", choices=ALGORITHMS, default="flowgrpo")
@@ -236,6 +231,6 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     # The model is too small to gain from more threads.
     torch.set_num_threads(1)
-    serving = flowtick.serve(device="cpu", threads=1, dtype=flags.dtype, **quantization_flags(flags.quantization))
+    serving = flowtick.serve(device="cpu", threads=1, dtype=flags.dtype, quantization=flags.quantization)
     with serving as stack, flowtick.Client(stack.address) as connected:
         train(connected, flags.iterations, flags.out, flags.seed, flags.algorithm, flags.overlap)

@@ -95,7 +95,7 @@ FLAGS: dict[str, tuple[Any, Any, str]] = {
     "seed": (int, 0, ""),
     "init_method": (str, "env://", "how the ranks find each other"),
 }
-DEFAULTS = {name: default for name, (_, default, _) in FLAGS.items()} | {"recipe": None}
+DEFAULTS: dict[str, Any] = {name: default for name, (_, default, _) in FLAGS.items()} | {"recipe": None}
 AUTHORS = {
     "iterations": 100_000,
     "group_size": 24,
@@ -229,9 +229,8 @@ def rollout_parameters(flags: argparse.Namespace, served: Any) -> tuple[dict[str
 def with_lora(base: Any, name: str, flags: argparse.Namespace) -> Any:
     """The LoRA's own weights are in fp32."""
     if flags.init_lora:
-        folder = Path(f"{Path(flags.init_lora)}{name.removeprefix('transformer')}")
-        if not (folder / "adapter_config.json").exists():
-            raise invalid("--init-lora", f"{folder} has no adapter_config.json; give a folder in peft's format")
+        # A second transformer's is beside it, as lora_2 is beside lora.
+        folder = f"{Path(flags.init_lora).resolve()}{name.removeprefix('transformer')}"
         return PeftModel.from_pretrained(base, folder, is_trainable=True)
     linears = [key for key, layer in base.named_modules() if isinstance(layer, torch.nn.Linear)]
     targets = [key for key in linears if re.search(flags.lora_layers, key)]
@@ -249,6 +248,8 @@ def load_model(name: str, dtype: torch.dtype, flags: argparse.Namespace) -> Any:
         pkgutil.resolve_name(flags.patch)(base)
     base.enable_gradient_checkpointing()
     model = with_lora(base, name, flags)
+    if flags.quantization:
+        training.quantize(model)
     if not dist.is_initialized():
         return model.to("cuda" if torch.cuda.is_available() else "cpu")
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
@@ -272,6 +273,8 @@ class Trainer:
         self.eval_size = flags.eval_size or len(self.eval_rows)
         self.total_groups = flags.groups * ranks.count() if flags.groups else flags.total_groups
         served = client.capabilities()
+        if flags.quantization and flags.quantization != served.numerics.quantization:
+            raise invalid("--quantization", f"is not the stack's; serve with --quantization {flags.quantization}")
         self.exploring, self.evaluating = rollout_parameters(flags, served)
         client.check("rollout", **self.exploring | self.rows[0].parameters)
         client.check("rollout", **self.evaluating | self.eval_rows[0].parameters)
@@ -452,8 +455,9 @@ class Trainer:
             training.push(self.client, self.model, self.adapter)
         drawn = [(self.eval_rows[seed % len(self.eval_rows)], seed) for seed in range(self.eval_size)]
         groups, metrics = self.scored(drawn, self.evaluating)
+        shown = self.flags.eval_size or DEFAULTS["eval_size"]
         for seed, result, _ in groups:
-            if seed < (self.flags.eval_size or DEFAULTS["eval_size"]):
+            if seed < shown:
                 first_frame = result.pixels.reshape(-1, *result.pixels.shape[-3:])[0]
                 Image.fromarray(first_frame).save(self.flags.out / "eval" / f"{iteration:05}-{seed}.png")
         return metrics | {"seconds": time.perf_counter() - began}
@@ -512,10 +516,24 @@ def plot(run: training.RunFolder) -> None:
     figure.savefig(run.path / "reward.png")
 
 
+def check_inputs(flags: argparse.Namespace) -> None:
+    """Before the model loads, which may take minutes."""
+    for flag, name in (("--reward", flags.reward), ("--patch", flags.patch)):
+        try:
+            if name and not callable(pkgutil.resolve_name(name)):
+                raise invalid(flag, f"{name} is not a function; give module:function")
+        except (ImportError, AttributeError, ValueError) as error:
+            raise invalid(flag, f"cannot import {name} ({error}); give module:function") from error
+    for file in filter(None, (flags.prompts, flags.eval_prompts)):
+        reader.read(file)
+    if flags.init_lora and not (Path(flags.init_lora) / "adapter_config.json").exists():
+        raise invalid("--init-lora", f"{flags.init_lora} has no adapter_config.json; give a folder in peft's format")
+
+
 def open_run(flags: argparse.Namespace) -> training.RunFolder:
     settings = {name: value for name, value in vars(flags).items() if name not in FREE}
     for name in ("prompts", "eval_prompts"):
-        if settings[name] and Path(settings[name]).is_file():
+        if settings[name]:
             settings[f"{name} file's SHA-256"] = hashlib.sha256(Path(settings[name]).read_bytes()).hexdigest()
     return training.RunFolder(flags.out, settings, flags.iterations, DEFAULTS)
 
@@ -572,6 +590,7 @@ def train(trainer: Trainer, run: training.RunFolder, report: training.Report) ->
 
 def main(flags: argparse.Namespace) -> None:
     sys.path.append(os.getcwd())
+    check_inputs(flags)
     run = open_run(flags)
     adapter = f"policy-{run.name}"  # so that runs can share a --server
     with contextlib.ExitStack() as opened:
@@ -580,8 +599,8 @@ def main(flags: argparse.Namespace) -> None:
             client = opened.enter_context(flowtick.Client(flags.server))
             opened.callback(unload, client, adapter)
         else:
-            serving = training.serve_on_each_node(flags.model, dtype=flags.dtype, patch=flags.patch)
-            client = opened.enter_context(serving)
+            numerics = {"dtype": flags.dtype, "quantization": flags.quantization, "patch": flags.patch}
+            client = opened.enter_context(training.serve_on_each_node(flags.model, **numerics))
         trainer = Trainer(flags, client, adapter)
         with trainer.stop:
             train(trainer, run, report)
@@ -605,6 +624,5 @@ if __name__ == "__main__":
         main(flags)
     except flowtick.Error as error:
         raise SystemExit(f"error: {error}") from None
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()

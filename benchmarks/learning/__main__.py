@@ -1,75 +1,90 @@
-"""The passes and seconds that each recipe takes to reach a reward, against FlowGRPO on stock diffusers and peft."""
+"""The passes and seconds that a recipe takes to reach a reward, against FlowGRPO on stock diffusers and peft."""
 
 import argparse
 import json
 import math
 import statistics
 from pathlib import Path
+from typing import Any
 
 import diffusers
 import torch
 import transformers
+import xxhash
 from matplotlib.figure import Figure
 
 import flowtick
 from benchmarks import measure
 from benchmarks.learning import runs
 from benchmarks.learning.runs import Point, Recipe
-from examples.train_flow_grpo import ALGORITHMS, FIRST_STEP
+from examples import train_flow_grpo as example
 
 Curve = list[Point]
-LEARNING_RATES = (1e-3, 2e-3, 3e-3)
-# The reported seeds count from 0, so none of them has chosen a learning rate.
-TUNING_SEEDS = (100, 101)
-BASELINE = "Stock diffusers and peft"
+BASELINE = "stock"
+STOCK = Recipe(example.ALGORITHMS["flowgrpo"], stock=True)
+FAST = Recipe(example.ALGORITHMS["fast"])
+# What --tune chooses.
+CHOSEN = {
+    BASELINE: STOCK.changed(learning_rate=2e-3, updates=2, kl_weight=0.01),
+    "best": FAST.changed(learning_rate=2e-3, updates=2, kl_weight=0.2),
+}
+# Stock and `fast` each try all of these.
+SETTINGS: list[dict[str, Any]] = [
+    {"learning_rate": rate, "updates": updates, "kl_weight": weight}
+    for rate, updates in ((2e-3, 2), (3e-3, 2), (3e-3, 1))
+    for weight in (0.01, 0.2)
+]
+TUNING_SEEDS = (100, 101, 102)
+# No choice has been made on these.
+FIRST_REPORTED_SEED = 10
 _TIMED_ROUNDS = 3
 _TIMED_ITERATIONS = 6
 
 
 class Runs:
-    """Curves, kept in a file as they finish."""
+    """Curves and LoRAs, kept in --out as they finish."""
 
-    def __init__(self, client: flowtick.Client, iterations: int, file: Path, resume: bool) -> None:
+    def __init__(self, client: flowtick.Client, flags: argparse.Namespace) -> None:
         self._client = client
-        self._iterations = iterations
-        self._file = file
-        self._done = json.loads(file.read_text()) if resume else {}
+        self._flags = flags
+
+    def folder(self, recipe: Recipe, seed: int) -> Path:
+        key = repr((recipe, seed, self._flags.iterations, self._flags.quantization))
+        return self._flags.out / "runs" / xxhash.xxh64_hexdigest(key.encode())
 
     def curve(self, recipe: Recipe, seed: int) -> Curve:
-        key = repr((recipe, seed, self._iterations))
-        if key not in self._done:
-            self._done[key] = runs.curve(self._client, recipe, seed, self._iterations)
-            self._file.write_text(json.dumps(self._done))
-        return [Point(*point) for point in self._done[key]]
+        folder = self.folder(recipe, seed)
+        file = folder / "curve.json"
+        if not (self._flags.resume and file.exists()):
+            curve = runs.curve(self._client, recipe, seed, self._flags.iterations, folder)
+            file.write_text(json.dumps(curve))
+        return [Point(*point) for point in json.loads(file.read_text())]
 
-    def tuned(self, name: str, recipe: Recipe) -> Recipe:
-        """With the learning rate that takes the fewest passes."""
-        costs = {}
-        for rate in LEARNING_RATES:
-            each = [passes(self.curve(recipe.changed(learning_rate=rate), seed)) for seed in TUNING_SEEDS]
-            print(f"{name}, at a learning rate of {rate}: {each} passes", flush=True)
-            costs[rate] = sum(each)
-        return recipe.changed(learning_rate=min(costs, key=costs.__getitem__))
+    def cost(self, recipe: Recipe) -> tuple[int, float]:
+        """On the tuning seeds: how many miss the goal, and the passes of the others."""
+        each = [passes(self.curve(recipe, seed)) for seed in TUNING_SEEDS]
+        return each.count(math.inf), sum(filter(math.isfinite, each))
+
+    def best_settings(self, name: str, recipe: Recipe, candidates: list[dict[str, Any]]) -> dict[str, Any]:
+        for settings in candidates:
+            each = [passes(self.curve(recipe.changed(**settings), seed)) for seed in TUNING_SEEDS]
+            print(f"{name} with {settings}: {each} passes", flush=True)
+        return min(candidates, key=lambda settings: self.cost(recipe.changed(**settings)))
 
 
 def passes(curve: Curve) -> float:
     return curve[-1].passes if curve[-1].reached else math.inf
 
 
-def recipes(done: Runs) -> dict[str, Recipe]:
-    stock = done.tuned(BASELINE, Recipe(ALGORITHMS["flowgrpo"], stock=True))
-    fast = done.tuned("fast", Recipe(ALGORITHMS["fast"]))
-    rate = fast.algorithm.learning_rate
-    return {
-        BASELINE: stock,
-        "flowgrpo": stock._replace(stock=False),
-        "mixgrpo": Recipe(ALGORITHMS["mixgrpo"]).changed(learning_rate=rate),
-        "tree": Recipe(ALGORITHMS["tree"]).changed(learning_rate=rate),
-        "fast": fast,
-        "fast, with the whole tail": fast.changed(rollout=FIRST_STEP | {"share_initial_noise": True}),
-        "fast --overlap": fast.changed(overlap=True),
-        "scout": Recipe(ALGORITHMS["scout"]).changed(learning_rate=rate),
-    }
+def tune(done: Runs) -> dict[str, Recipe]:
+    """The other algorithms try the settings that were best for `fast`."""
+    settings = done.best_settings("fast", FAST, SETTINGS)
+    ours = [FAST.changed(**settings)]
+    for name in ("mixgrpo", "tree", "scout"):
+        recipe = Recipe(example.ALGORITHMS[name])
+        ours.append(recipe.changed(**done.best_settings(name, recipe, [settings])))
+    stock = STOCK.changed(**done.best_settings(BASELINE, STOCK, SETTINGS))
+    return {BASELINE: stock, "best": min(ours, key=done.cost)}
 
 
 def paces(client: flowtick.Client, chosen: dict[str, Recipe]) -> dict[str, float]:
@@ -85,54 +100,76 @@ def paces(client: flowtick.Client, chosen: dict[str, Recipe]) -> dict[str, float
     return {name: statistics.median(seconds) for name, seconds in rounds.items()}
 
 
-def table(chosen: dict[str, Recipe], curves: dict[str, list[Curve]], pace: dict[str, float]) -> None:
-    def medians(name: str) -> tuple[float, float]:
-        seconds = [curve[-1].iteration * pace[name] if curve[-1].reached else math.inf for curve in curves[name]]
-        return statistics.median(map(passes, curves[name])), statistics.median(seconds)
-
-    print(
-        "| Recipe | Learning rate | Iterations, by seed | Seconds each | Passes | Seconds |\n|---|---|---|---|---|---|"
-    )
-    for name, recipe in chosen.items():
-        each = ", ".join(str(curve[-1].iteration) if curve[-1].reached else "–" for curve in curves[name])
-        pairs = zip(medians(name), medians(BASELINE), strict=True)
-        costs = [f"{own:,.0f} ({own / stock:.0%})" if math.isfinite(own) else "–" for own, stock in pairs]
-        print(f"| {name} | {recipe.algorithm.learning_rate} | {each} | {pace[name]:.2f} | {' | '.join(costs)} |")
+def table(curves: dict[str, list[Curve]], pace: dict[str, float]) -> None:
+    """The costs are medians, in which a run that misses the goal is endless."""
+    print("| Recipe | Iterations, by seed | Seconds for each | Passes | Seconds |\n|---|---|---|---|---|")
+    for name, own in curves.items():
+        iterations = [curve[-1].iteration if curve[-1].reached else math.inf for curve in own]
+        each = ", ".join(map(_shown, iterations))
+        costs = statistics.median(map(passes, own)), statistics.median(iterations) * pace[name]
+        print(f"| {name} | {each} | {pace[name]:.2f} | {' | '.join(map(_shown, costs))} |")
 
 
-def plot(curves: dict[str, list[Curve]], pace: dict[str, float], file: Path) -> None:
+def _shown(cost: float) -> str:
+    return f"{cost:,.0f}" if math.isfinite(cost) else "–"
+
+
+def plot(curves: dict[str, list[Curve]], file: Path) -> None:
     figure = Figure((7, 3.5), layout="constrained")
     axes = figure.subplots()
-    for colour, name in enumerate((BASELINE, "flowgrpo", "fast --overlap", "scout")):
-        for curve in curves[name]:
-            seconds = [point.iteration * pace[name] for point in curve]
-            (line,) = axes.plot(seconds, [point.reward for point in curve], color=f"C{colour}", alpha=0.7)
+    for colour, (name, own) in enumerate(curves.items()):
+        for curve in own:
+            rewards = [point.reward for point in curve]
+            (line,) = axes.plot([point.passes for point in curve], rewards, color=f"C{colour}", alpha=0.7)
         line.set_label(name)
     axes.axhline(runs.GOAL, color="grey", linestyle=":")
-    axes.set(xlabel="seconds of training", ylabel="held-out reward")
+    axes.set(xlabel="model passes", ylabel="held-out reward")
     axes.legend(frameon=False)
     figure.savefig(file)
 
 
-def main(iterations: int, seeds: int, out: Path, resume: bool) -> None:
-    out.mkdir(parents=True, exist_ok=True)
+def compare_in_floats(loras: dict[str, list[Path]], curves: dict[str, list[Curve]]) -> None:
+    """The LoRAs that were trained on quantised rollouts, served on the float model."""
+    with flowtick.serve(device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
+        for name, folders in loras.items():
+            pairs = []
+            for folder, curve in zip(folders, curves[name], strict=True):
+                client.load_adapter(example.ADAPTER, folder)
+                pairs.append(f"{curve[-1].reward:.3f} -> {example.evaluate(client, 0).held_out_reward:.3f}")
+            print(f"{name}, held-out reward as trained -> on the float model: {', '.join(pairs)}")
+
+
+def main(flags: argparse.Namespace) -> None:
     print(measure.machine())
     for library in (diffusers, transformers):
         library.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    with flowtick.serve(device="cpu", threads=1) as stack, flowtick.Client(stack.address) as client:
-        done = Runs(client, iterations, out / "curves.json", resume)
-        chosen = recipes(done)
-        curves = {name: [done.curve(recipe, seed) for seed in range(seeds)] for name, recipe in chosen.items()}
-        pace = paces(client, chosen)
-    table(chosen, curves, pace)
-    plot(curves, pace, out / "reward.png")
+    seeds = range(FIRST_REPORTED_SEED, FIRST_REPORTED_SEED + flags.seeds)
+    serving = flowtick.serve(device="cpu", threads=1, quantization=flags.quantization)
+    with serving as stack, flowtick.Client(stack.address) as client:
+        done = Runs(client, flags)
+        tuned = tune(done) if flags.tune else CHOSEN
+        every = {BASELINE: tuned[BASELINE], "flowgrpo": tuned[BASELINE]._replace(stock=False), "best": tuned["best"]}
+        chosen = {name: every[name] for name in flags.recipes}
+        curves = {}
+        for name, recipe in chosen.items():
+            print(f"{name}: {recipe.algorithm}", flush=True)
+            curves[name] = [done.curve(recipe, seed) for seed in seeds]
+        table(curves, paces(client, chosen))
+    plot(curves, flags.out / "reward.png")
+    if flags.quantization:
+        ours = [name for name in chosen if name != BASELINE]
+        compare_in_floats({name: [done.folder(chosen[name], seed) for seed in seeds] for name in ours}, curves)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    names = [BASELINE, "flowgrpo", "best"]
+    parser.add_argument("--recipes", nargs="+", choices=names, default=names, help="the rows to measure")
+    parser.add_argument("--tune", action="store_true", help="choose the recipes again, on the tuning seeds")
+    parser.add_argument("--quantization", help="of the stack, such as int8; stock stays in floats")
     parser.add_argument("--iterations", type=int, default=70, help="after which a run is given up")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--out", type=Path, default=Path("out/learning"))
-    parser.add_argument("--resume", action="store_true", help="keep the curves that --out holds")
-    main(**vars(parser.parse_args()))
+    parser.add_argument("--resume", action="store_true", help="keep the runs that --out holds")
+    main(parser.parse_args())

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -49,8 +50,11 @@ def right(pixels: np.ndarray) -> int:
     return count
 
 
-def curve(client: flowtick.Client, recipe: Recipe, seed: int, most_iterations: int) -> list[Point]:
-    """Held-out results until the goal is reached or half of the shapes are ruined: more often near the goal."""
+def curve(client: flowtick.Client, recipe: Recipe, seed: int, most_iterations: int, out: Path) -> list[Point]:
+    """Held-out results until the goal is reached or half of the shapes are ruined: more often near the goal.
+
+    The last LoRA is saved in `out`.
+    """
     points: list[Point] = []
     passes = 0
     due = 0
@@ -65,6 +69,7 @@ def curve(client: flowtick.Client, recipe: Recipe, seed: int, most_iterations: i
                 due += 2 + int(15 * max(GOAL - found.held_out_reward, 0))
             passes += spent(trainer.iterate)
     client.unload_adapter("evaluated")
+    trainer.model.save_pretrained(out)
     return points
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from examples import train_flow_grpo as example
+from flowtick import training
 from flowtick.checkpoint import DEMO
 from tools import reference
 
@@ -49,7 +50,7 @@ class StockTrainer:
         mean, std = self._step(rows, sigmas)
         log_probs = -((rows["after"] - mean) ** 2) / (2 * std**2) - (std * math.sqrt(2 * math.pi)).log()
         ratio = (log_probs.mean((1, 2)) - rows["log_probs"]).exp()
-        loss = example.clipped_loss(ratio, rows["advantage"], self.algorithm.clip)
+        loss = training.clipped_loss(ratio, rows["advantage"], self.algorithm.clip).mean()
         if not self.algorithm.kl_weight:
             return loss
         with torch.no_grad(), self.model.disable_adapter():

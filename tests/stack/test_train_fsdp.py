@@ -163,6 +163,21 @@ def test_a_flag_that_cannot_work_is_refused_by_name(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("flag", ["--reward", "--patch", "--init-lora"])
+def test_an_input_that_is_missing_is_refused_before_anything_starts(flag, tmp_path):
+    with refused(flag, "absent"):
+        in_this_process(tmp_path / "out", BRIGHTNESS, f"{flag}=absent")
+    assert not (tmp_path / "out").exists()
+
+
+def test_in_int8_two_ranks_have_no_drift_and_a_float_server_is_refused(stack, tmp_path):
+    flags = *SMALL, *FEW_STEPS, "--quantization=int8", "--iterations=2", "--groups=1", "--kl=0.1"
+    with forks.serve(quantization="int8", device="cpu", threads=1) as quantised:
+        assert forked(tmp_path / "int8", *flags, f"--server={quantised.address}")["train"][-1]["kl"] > 0
+    with refused("--quantization", "serve with"):
+        in_this_process(tmp_path / "floats", *flags, f"--server={stack.address}")
+
+
 @pytest.mark.parametrize(
     ("name", "recipe"), [("sd3.5", "flow_grpo"), ("qwen_image_edit 2511", "flow_grpo_fast"), ("wan 2.2 a14b", "nft")]
 )
