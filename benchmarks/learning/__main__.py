@@ -26,7 +26,7 @@ FAST = Recipe(example.ALGORITHMS["fast"])
 # What --tune chooses.
 CHOSEN = {
     BASELINE: STOCK.changed(learning_rate=2e-3, updates=2, kl_weight=0.01),
-    "best": FAST.changed(learning_rate=2e-3, updates=2, kl_weight=0.2),
+    "best": FAST.changed(learning_rate=3e-3, updates=1, kl_weight=0.2),
 }
 # Stock and `fast` each try all of these.
 SETTINGS: list[dict[str, Any]] = [
@@ -60,15 +60,17 @@ class Runs:
             file.write_text(json.dumps(curve))
         return [Point(*point) for point in json.loads(file.read_text())]
 
-    def cost(self, recipe: Recipe) -> tuple[int, float]:
-        """On the tuning seeds: how many miss the goal, and the passes of the others."""
-        each = [passes(self.curve(recipe, seed)) for seed in TUNING_SEEDS]
-        return each.count(math.inf), sum(filter(math.isfinite, each))
+    def cost(self, recipe: Recipe) -> float:
+        """The passes of all the tuning seeds. One that misses the goal rules the recipe out."""
+        total = 0.0
+        for seed in TUNING_SEEDS:
+            if math.isfinite(total):
+                total += passes(self.curve(recipe, seed))
+        return total
 
     def best_settings(self, name: str, recipe: Recipe, candidates: list[dict[str, Any]]) -> dict[str, Any]:
         for settings in candidates:
-            each = [passes(self.curve(recipe.changed(**settings), seed)) for seed in TUNING_SEEDS]
-            print(f"{name} with {settings}: {each} passes", flush=True)
+            print(f"{name} with {settings}: {_shown(self.cost(recipe.changed(**settings)))} passes", flush=True)
         return min(candidates, key=lambda settings: self.cost(recipe.changed(**settings)))
 
 
