@@ -28,17 +28,17 @@ lora = random_model.lora(random_model.transformer_config(2, 24, 128, 0), rank=64
 save_file(lora, folder / "lora.safetensors")
 print(str(iteration.fastest_dtype()).removeprefix("torch."))
 """
-_PROMPT = {"prompt": "a red circle on the left", "negative_prompt": ""}
-_SIZE = {"height": 256, "width": 256, "num_inference_steps": 3, "true_cfg_scale": 4.0}
+_PROMPT: dict[str, Any] = {"prompt": "a red circle on the left", "negative_prompt": ""}
+_SIZE: dict[str, Any] = {"height": 256, "width": 256, "num_inference_steps": 3, "true_cfg_scale": 4.0}
 _ROUNDS = 5
 
 
 def race(client: flowtick.Client, pipeline: Any) -> measure.Race:
     def ours(number: int) -> list[Any]:
         requests = [_PROMPT | _SIZE | {"seed": 2 * number + index, "sde_steps": [0]} for index in (0, 1)]
-        return [result.pixels for _, result in client.rollout_many(requests, 2, adapter="policy")]
+        return [getattr(result, "pixels", None) for _, result in client.rollout_many(requests, 2, adapter="policy")]
 
-    def theirs(number: int, **changes: Any) -> list[Any]:
+    def theirs(number: int, **changes: Any) -> Any:
         generators = [torch.Generator().manual_seed(2 * number + index) for index in (0, 1)]
         return pipeline(
             _PROMPT, OmniDiffusionSamplingParams(generator=generators, num_outputs_per_prompt=2, **_SIZE, **changes)
@@ -58,7 +58,7 @@ def main(scratch: Path) -> None:
     model = scratch / "model"
     dtype = subprocess.check_output([_MAIN / "python", "-c", _WRITE, model], text=True).strip()
     flags = f"--model={model}", f"--dtype={dtype}", f"--threads={torch.get_num_threads()}", "--quantization=int8"
-    command = [_MAIN / "flowtick", "serve", *flags, "--port=0", "--device=cpu", "--log-level=warning"]
+    command = [str(_MAIN / "flowtick"), "serve", *flags, "--port=0", "--device=cpu", "--log-level=warning"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as stack:
         try:
             assert stack.stdout

@@ -12,11 +12,15 @@ from flowtick.media import lossy, mp4, png
 
 
 def of_output(
-    pixels: np.ndarray, request: pb.Request, settings: dict[str, Any] | None, warnings: list[str]
+    pixels: np.ndarray,
+    request: pb.Request,
+    settings: dict[str, Any] | None,
+    warnings: list[str],
+    sound: mp4.Sound | None = None,
 ) -> Iterator[bytes]:
     """One for an image or an MP4 clip, and otherwise one for each frame or layer. Each is made when it is read."""
     if request.output_type == "mp4":
-        yield mp4.encode(pixels, request.fps, settings)
+        yield mp4.encode(pixels, request.fps, settings, sound)
         return
     for image in pixels.reshape(-1, *pixels.shape[-3:]):
         if request.output_type == "png":

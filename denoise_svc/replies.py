@@ -12,9 +12,10 @@ from denoise_svc import files
 from denoise_svc.ticket import Finished, Preview, Ticket
 from flowtick import v1 as pb
 from flowtick.errors import Error
-from flowtick.media import png
+from flowtick.media import mp4, png
 from flowtick.pipeline import DenoiserHalf, Job
 from flowtick.protocol import parameters, tensors
+from flowtick.protocol.parameters import AUDIO
 from flowtick.service.lanes import Lanes
 
 _PREVIEW_SIDE = 512
@@ -57,11 +58,14 @@ class Replies:
         large = sum(tensor.nbytes for tensor in item.tensors.values()) > _LARGE_BYTES
         arrays = await asyncio.to_thread(self._pipeline.placement.download, item.tensors)
         item.tensors.clear()  # a slow reader holds none of the device's memory
+        if AUDIO in arrays:
+            item.summary.audio_sample_rate = self._pipeline.capabilities.audio.sample_rate
         warnings: list[str] = []
         outputs = arrays.pop("pixels", ()) if job.request.output_type in parameters.FILE_TYPES else ()
         for output, pixels in enumerate(outputs):
             settings = self._settings(job, output, weights) if job.request.metadata else None
-            made = enumerate(files.of_output(pixels, job.request, settings, warnings))
+            sound = mp4.Sound(arrays[AUDIO][output], item.summary.audio_sample_rate) if AUDIO in arrays else None
+            made = enumerate(files.of_output(pixels, job.request, settings, warnings, sound))
             while numbered := await self._lanes.run(large, next, made, None):
                 frame, file = numbered
                 for piece in tensors.pieces(file):

@@ -14,6 +14,9 @@ import torch
 from flowtick.errors import invalid, quote
 from flowtick.protocol.parameters import SDE_TYPES
 
+# On a CPU, torch shares a sum of more numbers than this among its threads.
+_SERIAL_ROWS = 32767
+
 
 @dataclass(frozen=True)
 class Transition:
@@ -70,7 +73,7 @@ class Transition:
 
     def log_prob(self, mean: torch.Tensor, next_latents: torch.Tensor) -> torch.Tensor:
         """One sample's, from a matrix. A reduction over a batch would sum in another order."""
-        return self.offset - (next_latents - mean).square().mean(-1).mean(-1) * self.precision
+        return self.offset - average((next_latents - mean).square()) * self.precision
 
 
 @dataclass(frozen=True)
@@ -114,14 +117,30 @@ class Parts:
         first, *others = self.split(state).values()
         return [part.flatten(0, -2) for part in (first[:, self.given_frames :], *others)]
 
+    def log_probs(
+        self, transition: Transition, mean: torch.Tensor, next_state: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """Each part's own."""
+        return dict(
+            zip(self.shapes, map(transition.log_prob, self.counted(mean), self.counted(next_state)), strict=True)
+        )
+
     def log_prob(self, transition: Transition, mean: torch.Tensor, next_state: torch.Tensor) -> torch.Tensor:
         """The mean over the numbers of all the parts."""
         means = self.counted(mean)
-        each = list(map(transition.log_prob, means, self.counted(next_state)))
+        each = list(self.log_probs(transition, mean, next_state).values())
         if len(each) == 1:
             return each[0]
         total = sum(part.numel() for part in means)
         return torch.stack([own * (part.numel() / total) for own, part in zip(each, means, strict=True)]).sum()
+
+
+def average(matrix: torch.Tensor) -> torch.Tensor:
+    """The mean of its numbers, summed in an order that no count of threads changes."""
+    rows = matrix.mean(-1)
+    if rows.shape[-1] <= _SERIAL_ROWS:
+        return rows.mean(-1)
+    return torch.stack([some.sum(-1) for some in rows.split(_SERIAL_ROWS, -1)], -1).sum(-1) / rows.shape[-1]
 
 
 def part_name(tensor: str, part: str) -> str:

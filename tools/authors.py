@@ -26,6 +26,10 @@ WAN_NEGATIVE = "，".join(
 def correct(pipeline: Any) -> Any:
     """Mend what a stock pipeline computes in another way than the authors' code. Returns the pipeline."""
     name = type(pipeline).__name__
+    if name.startswith("LTX2"):
+        from tools.ltx2_reference import OneState
+
+        return OneState(pipeline)
     if name.startswith("QwenImageEdit"):
         pipeline.text_encoder.register_forward_pre_hook(_place_image_tokens, with_kwargs=True)
     if isinstance(pipeline.scheduler, diffusers.UniPCMultistepScheduler):
@@ -68,6 +72,8 @@ def defaults(pipeline: Any, given: dict[str, Any], negative: bool = True) -> dic
         values = {"num_inference_steps": 50, "guidance_scale": 5.0}
     if name.startswith("Flux2Klein"):
         values = {"num_inference_steps": 4 if pipeline.config.is_distilled else 50}
+    elif name.startswith("Flux2"):
+        values = {"num_inference_steps": 50, "guidance_scale": 4.0}
     elif name.startswith("FluxKontext"):
         values = {"negative_prompt": "", "num_inference_steps": 30, "guidance_scale": 2.5}
         if "height" in given and "width" in given:  # or diffusers would scale the size to an area of 1024²
@@ -80,6 +86,11 @@ def defaults(pipeline: Any, given: dict[str, Any], negative: bool = True) -> dic
         values = {"num_inference_steps": 8, "guidance_scale": 0.0}
     elif name.startswith("ZImage"):
         values = {"num_inference_steps": 50, "guidance_scale": 4.0}
+    if name.startswith("Krea2"):
+        steps, scale = (8, 0.0) if pipeline.config.is_distilled else (52, 3.5)
+        values = {"num_inference_steps": steps, "guidance_scale": scale}
+    if name == "OneState":
+        values = pipeline.defaults()
     if name.startswith("Wan"):
         values = {"negative_prompt": WAN_NEGATIVE, **_wan(pipeline)}
         del values["shift"]

@@ -31,7 +31,7 @@ def write(folder: Path, make: Callable[..., Any], **options: Any) -> Path:
             if tensor.is_floating_point() and tensor.min() == tensor.max() and "num_batches" not in name:
                 tensor += torch.rand_like(tensor) * 0.4 - 0.2
     pipeline.save_pretrained(folder)
-    if hasattr(pipeline, "processor"):
+    if getattr(pipeline, "processor", None):
         index = json.loads((folder / "model_index.json").read_text())
         index["processor"] = ["transformers", type(pipeline.processor).__name__]
         (folder / "model_index.json").write_text(json.dumps(index))
@@ -146,8 +146,8 @@ def flux(dev: bool = True, kontext: bool = False) -> Any:
     )
 
 
-def flux2_klein(distilled: bool = False) -> Any:
-    transformer = diffusers.Flux2Transformer2DModel(
+def _flux2_transformer(guidance_embeds: bool) -> Any:
+    return diffusers.Flux2Transformer2DModel(
         in_channels=16,
         num_layers=1,
         num_single_layers=1,
@@ -155,14 +155,49 @@ def flux2_klein(distilled: bool = False) -> Any:
         num_attention_heads=2,
         joint_attention_dim=24,
         axes_dims_rope=(4, 4, 4, 4),
-        guidance_embeds=False,
+        guidance_embeds=guidance_embeds,
     )
+
+
+def flux2() -> Any:
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "head_dim": 4}
+    text = {"model_type": "mistral", "num_hidden_layers": 32, "num_key_value_heads": 1, "vocab_size": len(tokenizer())}
+    config = transformers.Mistral3Config(
+        text_config={**sizes, **text, "initializer_range": 0.2},
+        vision_config={**sizes, "model_type": "pixtral", "num_hidden_layers": 1, "image_size": 28, "patch_size": 14},
+    )
+    return diffusers.Flux2Pipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
+        vae=vae(kind=diffusers.AutoencoderKLFlux2),
+        text_encoder=transformers.Mistral3ForConditionalGeneration(config),
+        tokenizer=tokenizer(chat_template=_VL_CHAT_TEMPLATE),
+        transformer=_flux2_transformer(guidance_embeds=True),
+    )
+
+
+def krea2(distilled: bool = False) -> Any:
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "attention_head_dim": 12, "axes_dims_rope": (4, 4, 4)}
+    text = {"text_hidden_dim": 16, "text_num_attention_heads": 2, "text_num_key_value_heads": 2}
+    sizes = {"intermediate_size": 24, "text_intermediate_size": 20, "num_layers": 2}
+    fusion = {"num_layerwise_text_blocks": 1, "num_refiner_text_blocks": 1}
+    return diffusers.Krea2Pipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_image_seq_len=6400),
+        vae=diffusers.AutoencoderKLQwenImage(base_dim=4, num_res_blocks=1),
+        text_encoder=transformers.Qwen3VLModel(_qwen3_vl(13)),
+        tokenizer=tokenizer(),
+        transformer=diffusers.Krea2Transformer2DModel(**heads, **text, **sizes, **fusion),
+        text_encoder_select_layers=range(1, 13),
+        is_distilled=distilled,
+    )
+
+
+def flux2_klein(distilled: bool = False) -> Any:
     return diffusers.Flux2KleinPipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
         vae=vae(kind=diffusers.AutoencoderKLFlux2),
         text_encoder=_qwen3(28),
         tokenizer=tokenizer(chat_template=_CHAT_TEMPLATE),
-        transformer=transformer,
+        transformer=_flux2_transformer(guidance_embeds=False),
         is_distilled=distilled,
     )
 
@@ -235,12 +270,12 @@ def qwen_image_layered() -> Any:
     )
 
 
-def qwen_image_21() -> Any:
+def _qwen3_vl(layers: int) -> Any:
     sizes = {"hidden_size": 16, "intermediate_size": 16, "initializer_range": 0.2}
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
-    text = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+    text = {"num_hidden_layers": layers, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
     vision = {"depth": 1, "num_heads": 2, "out_hidden_size": 16, "num_position_embeddings": 16}
-    config = transformers.Qwen3VLConfig(
+    return transformers.Qwen3VLConfig(
         text_config={**sizes, **text, "vocab_size": len(tokenizer()), "rope_parameters": rope},
         vision_config={**sizes, **vision, "deepstack_visual_indexes": [0]},
         vision_start_token_id=3,
@@ -248,6 +283,9 @@ def qwen_image_21() -> Any:
         image_token_id=5,
         video_token_id=6,
     )
+
+
+def qwen_image_21() -> Any:
     return diffusers.QwenImage21Pipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(DEMO / "scheduler"),
         vae=diffusers.AutoencoderKLQwenImage21(
@@ -258,7 +296,7 @@ def qwen_image_21() -> Any:
             latents_mean=[0.5, -0.1, 0.2, 0.0],
             latents_std=[1.5, 0.7, 2.0, 1.1],
         ),
-        text_encoder=transformers.Qwen3VLForConditionalGeneration(config),
+        text_encoder=transformers.Qwen3VLForConditionalGeneration(_qwen3_vl(2)),
         processor=processor(transformers.Qwen3VLProcessor, patch_size=16),
         transformer=diffusers.QwenImage21Transformer2DModel(
             in_channels=4,

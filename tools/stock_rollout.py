@@ -77,7 +77,7 @@ def rollout(
         at, sigmas, dtype = position["step"], scheduler.sigmas, x.dtype
         position["step"] += 1
         x, v = x.float(), v.float()
-        free = torch.ones_like(x, dtype=torch.bool)
+        free = getattr(pipeline, "free", torch.ones_like(x, dtype=torch.bool))
         if has_first_frame:
             free[:, :, 0] = False
         v = v * free

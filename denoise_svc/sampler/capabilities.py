@@ -45,7 +45,7 @@ def of(model: FlowModel) -> pb.Capabilities:
         served.remedies.setdefault("resolution", "it reads the image at the output's size, so give height or width")
     if served.input_images.sets_size:
         taken -= {"height", "width"}
-    if model.state_parts:
+    if any(f"{part}_latents" not in taken for part in model.state_parts):
         resuming = ("latents", "start_step")
         served.remedies.update(dict.fromkeys(resuming, "its state has several parts; take every step in one request"))
         taken -= set(resuming)

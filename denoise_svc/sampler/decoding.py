@@ -1,4 +1,4 @@
-"""A finished group's latents on their way to pixels, a piece at a time."""
+"""A finished group's latents on their way to pixels and sound, a piece at a time."""
 
 import math
 from collections import Counter, deque
@@ -8,14 +8,20 @@ import torch
 from torch import Tensor
 
 from flowtick.errors import Error
+from flowtick.protocol.parameters import AUDIO
 
 # A sample's images, each [channels, H, W] from -1 to 1, a few or none at a time.
 Pieces = Iterator[Sequence[Tensor]]
 
 
 class Decoding:
-    def __init__(self, samples: Iterable[tuple[str, Tensor]], frames: int, begin: Callable[[Tensor], Pieces]) -> None:
-        """Each of `samples` is the name of a tensor of the result, and latents that become `frames` images of it."""
+    def __init__(
+        self, samples: Iterable[tuple[str, Tensor]], frames: int, begin: Callable[[str, Tensor], Pieces]
+    ) -> None:
+        """Each of `samples` is the name of a tensor of the result, and latents that become `frames` images of it.
+
+        Under the name "audio", they become one waveform.
+        """
         self._samples = deque(samples)
         self._frames = frames
         self._begin = begin
@@ -36,15 +42,15 @@ class Decoding:
 
     def advance(self) -> None:
         name, latents = self._samples[0]
-        self._pieces = self._pieces or self._begin(latents)
+        self._pieces = self._pieces or self._begin(name, latents)
         piece = next(self._pieces)
         for image in piece:
             self._sum = self._sum + image.sum(dtype=torch.float32)
-            self._keep(name, to_pixels(image))
+            self._keep(name, image.float() if name == AUDIO else to_pixels(image))
         self._made += len(piece)
         if len(piece):
             self.pieces_made += 1
-        if self._made == self._frames:
+        if self._made == self._each(name):
             self._samples.popleft()
             self._pieces = None
             self._made = 0
@@ -53,9 +59,12 @@ class Decoding:
         if not math.isfinite(self._sum):
             raise Error("the VAE made NaN of this request's latents; check its inputs and the weights")
 
+    def _each(self, name: str) -> int:
+        return 1 if name == AUDIO else self._frames
+
     def _keep(self, name: str, pixels: Tensor) -> None:
         if name not in self.images:
-            self.images[name] = pixels.new_empty(self._counts[name] * self._frames, *pixels.shape)
+            self.images[name] = pixels.new_empty(self._counts[name] * self._each(name), *pixels.shape)
         self.images[name][self._filled[name]] = pixels
         self._filled[name] += 1
 

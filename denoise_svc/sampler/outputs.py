@@ -9,24 +9,28 @@ from torch import Tensor
 from denoise_svc.sampler.group import Group, Output
 from flowtick import sde
 from flowtick.protocol import parameters
+from flowtick.protocol.parameters import AUDIO
 
 # The tensors that hold whole states. A result has one for each of the state's parts.
 _OF_STATES = ("all_latents", "all_next_latents", "all_means", "all_velocities", "latents", "trajectory_latents")
 
 
 def to_decode(group: Group) -> list[tuple[str, Tensor]]:
-    """The latents behind each image of the result, with the name of the tensor that it goes into."""
+    """The latents behind each image and each sound of the result, with the name of the tensor that it goes into."""
     latents: dict[str, list[Any]] = {
         "pixels": [output.final for output in group.outputs],
         "trajectory_decoded": [state for output in group.outputs for state in output.states.values()],
     }
     wanted = [(name, state) for name, states in latents.items() if name in group.plan.wanted for state in states]
-    return [(name, group.parts.split(state)[""]) for name, state in wanted]
+    samples = [(name, group.parts.split(state)[""]) for name, state in wanted]
+    if AUDIO in group.plan.wanted:
+        samples += [(AUDIO, group.parts.split(final)[AUDIO]) for final in latents["pixels"]]
+    return samples
 
 
 def count_to_decode(group: Group) -> int:
     """How many latents `to_decode` will give once the group has finished."""
-    counts = {"pixels": 1, "trajectory_decoded": len(group.plan.kept_states)}
+    counts = {"pixels": 1, AUDIO: 1, "trajectory_decoded": len(group.plan.kept_states)}
     return len(group.outputs) * sum(count for name, count in counts.items() if name in group.plan.wanted)
 
 
@@ -62,6 +66,7 @@ def gather(group: Group, pixel_shape: Sequence[int]) -> dict[str, Tensor]:
         "trajectory_latents": lambda: states(whole),
         "trajectory_timesteps": lambda: plan.schedule.timesteps[whole].repeat(count, 1),
         "pixels": lambda: images["pixels"].view(count, *pixel_shape),
+        AUDIO: lambda: images[AUDIO],
         "trajectory_decoded": lambda: images["trajectory_decoded"].view(count, -1, *pixel_shape),
     }
     made = {name: make() for name, make in makers.items() if name in plan.wanted}

@@ -33,6 +33,7 @@ from flowtick.nn.adapters import lora_of
 from flowtick.options import DenoiserOptions
 from flowtick.pipeline import MOST_PREVIEWS, DenoiserHalf, Job
 from flowtick.protocol import parameters, tensors
+from flowtick.protocol.parameters import AUDIO
 
 # A rollout that resumes at a late step must first draw, and drop, the noise of those before it. A tick draws this
 # many such numbers, in a few milliseconds; a small draw counts as _LEAST_DRAW.
@@ -41,6 +42,8 @@ _LEAST_DRAW = 2**11
 # The warm-up prepares attention for sequences of up to this many times the default size.
 _PLANNED_SIZES = 8
 _MOST_PLANNED_TOKENS = 2**17
+# Of a clip that is decoded whole, a preview takes only the start.
+_PREVIEWED_LATENT_FRAMES = 2
 _OF_MOVES = {"all_next_latents", "all_means", "all_velocities"}
 
 
@@ -68,6 +71,7 @@ class Sampler(DenoiserHalf[Group]):
             self.model.prepare_vae(self.rank.bound.ops.kernels)
         self._tile_above = options.vae_tile_above
         self.vae_cost = self.measure_vae(options.vae_tile_above)
+        self.audio_cost = self._measure_audio()
         if options.vae_tile_above:
             self.numerics = f"tiles>{options.vae_tile_above}"
 
@@ -81,7 +85,18 @@ class Sampler(DenoiserHalf[Group]):
         latents = self.placement.upload(torch.zeros(self._shape(request)))
         pieces = self._pieces(latents, request.height, request.width)
         weights = self.model.count_parameters("transformer")
-        return VaeCost.measure(self.model.parts["vae"], pieces, request.height * request.width, weights, tile_above)
+        whole = self.model.decodes_whole_clips
+        pixels = request.height * request.width * (parameters.frames(served, request) if whole else 1)
+        return VaeCost.measure(self.model.parts["vae"], pieces, pixels, weights, tile_above, whole)
+
+    def _measure_audio(self) -> VaeCost:
+        """Its "pixels" are the sound's latents in time."""
+        if not self.model.audio_decoders:
+            return VaeCost()
+        shape = parameters.audio_shape(self.capabilities, pb.Request(num_frames=1, fps=4))
+        pieces = self.model.decode_audio(self.placement.upload(torch.zeros(shape)))
+        decoders = torch.nn.ModuleList(self.model.parts[name] for name in self.model.audio_decoders)
+        return VaeCost.measure(decoders, pieces, shape[1], self.model.count_parameters("transformer"), whole=True)
 
     def memory(self, job: Job) -> int:
         request = job.request
@@ -89,6 +104,9 @@ class Sampler(DenoiserHalf[Group]):
             mp4.library()
         pixels = parameters.pixel_shape(self.capabilities, request)
         vae_bytes = self.vae_cost.held_bytes(*self._decoded_size(job))
+        if length := self._audio_length(job):
+            vae_bytes += self.audio_cost.held_bytes(length, 1)
+            vae_bytes += 2 * request.num_outputs_per_prompt * parameters.audio_bytes(self.capabilities, request)
         if job.method == "decode":
             return 2 * len(request.latents.data) + 2 * request.num_outputs_per_prompt * math.prod(pixels) + vae_bytes
         # The latest window leaves the most steps. Making the schedule may refuse the job.
@@ -109,7 +127,8 @@ class Sampler(DenoiserHalf[Group]):
         return len(request.seeds) * (latent_bytes + image_bytes) + prompt_bytes + vae_bytes
 
     def working_memory(self, job: Job) -> int:
-        return self.vae_cost.working_bytes(*self._decoded_size(job))
+        of_audio = self.audio_cost.working_bytes(self._audio_length(job), 1)
+        return max(self.vae_cost.working_bytes(*self._decoded_size(job)), of_audio)
 
     def bytes_per_token(self) -> int:
         return self.rank.token_bytes
@@ -140,7 +159,7 @@ class Sampler(DenoiserHalf[Group]):
         plan = self._plan(job, noises[0].window_start())
         roots = [Node(run, plan.steps.start) for run in plan.roots()]
         first_frame = job.conditioning.get(parameters.FIRST_FRAME)
-        preview_pieces = 2 if self._preview_frame(job) else 1
+        preview_pieces = self.vae_cost.whole_pieces or (2 if self._preview_frame(job) else 1)
         group = Group(
             job=job,
             placement=self.placement,
@@ -151,12 +170,12 @@ class Sampler(DenoiserHalf[Group]):
             outputs=[Output(noise) for noise in noises],
             pending=deque(roots),
             call_tokens=self.call_tokens(job),
-            preview_tokens=preview_pieces * self.vae_cost.tokens(request.height * request.width),
+            preview_tokens=preview_pieces * self.vae_cost.tokens(request.height * request.width, self._previewed(job)),
             source=image,
             first_frame=None if first_frame is None else self.placement.upload(first_frame[0]),
         )
         if request.HasField("latents"):
-            given = self._given_latents(request)
+            given = self._given_latents(request, parts)
             for root in roots:
                 root.latents = group.with_first_frame(given[root.outputs[0] % len(given)])
         return group
@@ -173,7 +192,8 @@ class Sampler(DenoiserHalf[Group]):
         """What one sample's step costs of the tick's budget."""
         branches = self.model.most_branches(job.request, job.conditioning)
         frames = parameters.latent_frames(self.capabilities, job.request)
-        return branches * frames * self._image_tokens(job.request) + self._prompt_tokens(job)
+        audio_tokens = parameters.audio_shape(self.capabilities, job.request)[1]
+        return branches * (frames * self._image_tokens(job.request) + audio_tokens) + self._prompt_tokens(job)
 
     def prepare_steps_remaining(self, group: Group) -> int:
         """Ticks of catching up on noise. The last tick's worth is left to the first step."""
@@ -221,10 +241,12 @@ class Sampler(DenoiserHalf[Group]):
         request = group.job.request
         # A sample's first piece is one frame, and each later one is `stride` frames.
         stride = self.capabilities.frames.stride or 1
-        pieces = outputs.count_to_decode(group) * ((parameters.frames(self.capabilities, request) - 1) // stride + 1)
+        frames = parameters.frames(self.capabilities, request)
+        pieces = outputs.count_to_decode(group) * ((frames - 1) // stride + 1)
         if group.decoding:  # a family may cut its pieces otherwise
             pieces = 0 if group.decoding.finished else max(pieces - group.decoding.pieces_made, 1)
-        return pieces, self.vae_cost.tokens(request.height * request.width)
+        tokens = self.vae_cost.tokens(request.height * request.width, frames)
+        return pieces, max(tokens, self.audio_cost.tokens(self._audio_length(group.job)))
 
     def decode_part(self, group: Group, samples: int) -> bool:
         decoding = self._decoding(group)
@@ -280,30 +302,40 @@ class Sampler(DenoiserHalf[Group]):
     def _finished(self, job: Job) -> Group:
         """A group with no step to take, whose outputs are the job's latents."""
         request = job.request
-        parts = sde.Parts({"": self._shape(request)})
+        has_audio = request.HasField("audio_latents")
+        parts = self._parts(job) if has_audio else sde.Parts({"": self._shape(request)})
         unused = Noise(0, request, self.model, parts)
         return Group(
             job=job,
             placement=self.placement,
-            plan=Plan(request, Schedule([], torch.empty(0)), range(0), {}, {"pixels"}, 1.0),
+            plan=Plan(
+                request, Schedule([], torch.empty(0)), range(0), {}, {"pixels", AUDIO} if has_audio else {"pixels"}, 1.0
+            ),
             parts=parts,
-            outputs=[Output(unused, final=latents) for latents in self._given_latents(request)],
+            outputs=[Output(unused, final=latents) for latents in self._given_latents(request, parts)],
             pending=deque(),
             call_tokens=self.call_tokens(job),
         )
 
-    def _given_latents(self, request: pb.Request) -> Tensor:
-        return self.placement.upload(to_torch(tensors.decode(request.latents)))
+    def _given_latents(self, request: pb.Request, parts: sde.Parts) -> Tensor:
+        given = {
+            part: to_torch(tensors.decode(getattr(request, sde.part_name("latents", part)))) for part in parts.shapes
+        }
+        return self.placement.upload(parts.join(given))
 
     def _plan(self, job: Job, window_start: int) -> Plan:
         request = job.request
         schedule = self.schedules.of(request, self._image_tokens(request))
-        return Plan.resolve(job, schedule, window_start, self.model.noise_scale(request.height, request.width))
+        noise_scale = self.model.noise_scale(request.height, request.width)
+        return Plan.resolve(job, schedule, window_start, noise_scale, bool(self._audio_length(job)))
 
     def _make_preview(self, group: Group, shown: range, child: Node) -> None:
         assert child.estimate is not None
         request = group.job.request
-        pieces = self._pieces(group.parts.split(child.estimate)[""], request.height, request.width)
+        latents = group.parts.split(child.estimate)[""]
+        if self.model.decodes_whole_clips:
+            latents = latents[:, :_PREVIEWED_LATENT_FRAMES]
+        pieces = self._pieces(latents, request.height, request.width)
         frames = itertools.chain.from_iterable(pieces)
         image = to_pixels(next(itertools.islice(frames, self._preview_frame(group.job), None)))
         for index in shown:
@@ -314,10 +346,26 @@ class Sampler(DenoiserHalf[Group]):
         has_image = any(name.startswith(parameters.IMAGE) for name in job.conditioning)
         return self.capabilities.frames.stride if has_image and self.capabilities.input_images.animates else 0
 
+    def _previewed(self, job: Job) -> int:
+        """The frames that are decoded for a preview."""
+        if self.model.decodes_whole_clips:
+            return 1 + (_PREVIEWED_LATENT_FRAMES - 1) * self.capabilities.frames.stride
+        return self._preview_frame(job) + 1
+
+    def _audio_length(self, job: Job) -> int:
+        """Of the audio latents that become a waveform; 0 if none is made."""
+        wanted = parameters.wants_audio(self.capabilities, job.request, job.method)
+        return parameters.audio_shape(self.capabilities, job.request)[1] if wanted else 0
+
+    def _begin_decoding(self, request: pb.Request, name: str, latents: Tensor) -> Pieces:
+        if name == AUDIO:
+            return self.model.decode_audio(latents)
+        return self._pieces(latents, request.height, request.width)
+
     def _decoding(self, group: Group) -> Decoding:
         if group.decoding is None:
             request = group.job.request
-            begin = partial(self._pieces, height=request.height, width=request.width)
+            begin = partial(self._begin_decoding, request)
             group.decoding = Decoding(outputs.to_decode(group), parameters.frames(self.capabilities, request), begin)
         return group.decoding
 
@@ -327,7 +375,7 @@ class Sampler(DenoiserHalf[Group]):
         pixels = request.height * request.width
         if job.method == "decode" or parameters.wanted(request, job.method) & {"pixels", "trajectory_decoded"}:
             return pixels, parameters.frames(self.capabilities, request)
-        return (pixels if request.preview_every else 0), self._preview_frame(job) + 1
+        return (pixels if request.preview_every else 0), self._previewed(job)
 
     def _parts(self, job: Job) -> sde.Parts:
         others = {name: self.model.part_shape(name, job.request) for name in self.model.state_parts}

@@ -24,7 +24,7 @@ class Plan:
     noise_scale: float
 
     @classmethod
-    def resolve(cls, job: Job, schedule: Schedule, window_start: int, noise_scale: float) -> "Plan":
+    def resolve(cls, job: Job, schedule: Schedule, window_start: int, noise_scale: float, has_audio: bool) -> "Plan":
         request = job.request
         window = parameters.window(request, window_start) if job.method == "rollout" else []
         counts = list(request.sde_branches) or [1] * len(window)
@@ -36,6 +36,8 @@ class Plan:
             stop = len(schedule.sigmas) - 1
         children = dict(zip(window, counts, strict=True))
         wanted = parameters.wanted(request, job.method)
+        if has_audio:
+            wanted.add(parameters.AUDIO)
         return cls(request, schedule, range(parameters.start_step(request), stop), children, wanted, noise_scale)
 
     @property

@@ -35,10 +35,19 @@ class VaeCost:
     # Frames of more pixels than `tile_above` are decoded `tile_pixels` at a time.
     tile_above: int | None = None
     tile_pixels: int = 0
+    # For a VAE whose every piece works on the whole clip: how many pieces it takes. The fields are then for each pixel
+    # of all the frames.
+    whole_pieces: int = 0
 
     @classmethod
     def measure(
-        cls, vae: Any, pieces: Iterable[Any], pixels: int, transformer_parameters: int, tile_above: int | None = None
+        cls,
+        vae: Any,
+        pieces: Iterable[Any],
+        pixels: int,
+        transformer_parameters: int,
+        tile_above: int | None = None,
+        whole: bool = False,
     ) -> "VaeCost":
         """`pieces` decodes frames of that many pixels as it is read."""
         watches = [_Watch()]
@@ -48,7 +57,7 @@ class VaeCost:
 
         with contextlib.ExitStack() as hooks:
             for module in vae.modules():
-                if isinstance(module, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d):
+                if isinstance(module, nn.modules.conv._ConvNd):
                     hooks.enter_context(module.register_forward_hook(watch))
             for _ in pieces:
                 watches.append(_Watch())
@@ -61,14 +70,17 @@ class VaeCost:
             caches_per_pixel=max(piece.cache_bytes for piece in watches) / pixels,
             tile_above=tile_above if tile_side else None,
             tile_pixels=tile_side**2,
+            whole_pieces=(len(watches) - 1) * whole,
         )
 
-    def tokens(self, pixels: int) -> int:
+    def tokens(self, pixels: int, frames: int = 1) -> int:
         """What one piece costs of a tick's budget."""
-        return max(math.ceil(self.tokens_per_pixel * pixels), 1)
+        return max(math.ceil(self.tokens_per_pixel * pixels * (frames if self.whole_pieces else 1)), 1)
 
     def held_bytes(self, pixels: int, frames: int) -> int:
         """What a sample holds from one piece to the next: a causal VAE's caches, and its last piece or its tiles."""
+        if self.whole_pieces:  # a layer's output; or at the end, the frames
+            return math.ceil(max(self.working_per_pixel / _PEAK_COPIES, _PIXEL_BYTES) * pixels * frames)
         if frames == 1:
             return 0
         in_floats = 2 * frames if self._is_tiled(pixels) else _FRAMES_PER_PIECE
@@ -77,6 +89,8 @@ class VaeCost:
     def working_bytes(self, pixels: int, frames: int) -> int:
         """What a piece takes beyond that, while it is decoded."""
         per_pixel = self.working_per_pixel
+        if self.whole_pieces:
+            return math.ceil(per_pixel * self._at_once(pixels) * frames)
         if frames == 1:
             per_pixel += self.caches_per_pixel
         return math.ceil(per_pixel * self._at_once(pixels)) + _PIXEL_BYTES * pixels

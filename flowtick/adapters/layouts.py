@@ -212,6 +212,53 @@ _QWEN_IMAGE_21 = _under(
     _DOUBLE, _DOUBLE, {"attn.to_qkv": _QKV, "img_mlp.gate_up": ("img_mlp.gate_layer", "img_mlp.proj")}
 )
 
+_LTX2_ADALN = ("emb.timestep_embedder.linear_1", "emb.timestep_embedder.linear_2", "linear")
+_LTX2_ATTENTIONS = ("attn1", "attn2", "audio_attn1", "audio_attn2", "audio_to_video_attn", "video_to_audio_attn")
+_LTX2: Names = {
+    "patchify_proj": "proj_in",
+    "audio_patchify_proj": "audio_proj_in",
+    f"{_DOUBLE}.scale_shift_table_a2v_ca_video": f"{_DOUBLE}.video_a2v_cross_attn_scale_shift_table",
+    f"{_DOUBLE}.scale_shift_table_a2v_ca_audio": f"{_DOUBLE}.audio_a2v_cross_attn_scale_shift_table",
+}
+for _theirs, _ours in {
+    "adaln_single": "time_embed",
+    "audio_adaln_single": "audio_time_embed",
+    "prompt_adaln_single": "prompt_adaln",
+    "audio_prompt_adaln_single": "audio_prompt_adaln",
+    "av_ca_video_scale_shift_adaln_single": "av_cross_attn_video_scale_shift",
+    "av_ca_audio_scale_shift_adaln_single": "av_cross_attn_audio_scale_shift",
+    "av_ca_a2v_gate_adaln_single": "av_cross_attn_video_a2v_gate",
+    "av_ca_v2a_gate_adaln_single": "av_cross_attn_audio_v2a_gate",
+}.items():
+    _LTX2 |= _under(_theirs, _ours, {name: name for name in _LTX2_ADALN})
+for _ours in _LTX2_ATTENTIONS:
+    _LTX2 |= _under(f"{_DOUBLE}.{_ours}", f"{_DOUBLE}.{_ours}", {"q_norm": "norm_q", "k_norm": "norm_k"})
+
+_KREA2_BLOCK: Names = {
+    **{f"attn.w{theirs}": f"attn.to_{ours}" for theirs, ours in (("q", "q"), ("k", "k"), ("v", "v"), ("o", "out.0"))},
+    **{f"attn.qknorm.{name}norm.scale": f"attn.norm_{name}.weight" for name in "qk"},
+    **{f"mlp.{name}": f"ff.{name}" for name in ("gate", "up", "down")},
+    "attn.gate": "attn.to_gate",
+    "prenorm.scale": "norm1.weight",
+    "postnorm.scale": "norm2.weight",
+}
+_KREA2: Names = {
+    "first": "img_in",
+    "tmlp.0": "time_embed.linear_1",
+    "tmlp.2": "time_embed.linear_2",
+    "tproj.1": "time_mod_proj",
+    "txtmlp.0.scale": "txt_in.norm.weight",
+    "txtmlp.1": "txt_in.linear_1",
+    "txtmlp.3": "txt_in.linear_2",
+    "txtfusion.projector": "text_fusion.projector",
+    "last.linear": "final_layer.linear",
+    "last.norm": "final_layer.norm",
+    "last.modulation.lin": "final_layer.scale_shift_table",
+    **_under("blocks.{}", _DOUBLE, _KREA2_BLOCK),
+    **_under("txtfusion.layerwise_blocks.{}", "text_fusion.layerwise_blocks.{}", _KREA2_BLOCK),
+    **_under("txtfusion.refiner_blocks.{}", "text_fusion.refiner_blocks.{}", _KREA2_BLOCK),
+}
+
 # By the name of diffusers' class.
 LAYOUTS = {
     "FluxTransformer2DModel": Layout("FLUX.1", _FLUX),
@@ -219,6 +266,8 @@ LAYOUTS = {
     "SD3Transformer2DModel": Layout("SD3", _SD3),
     "ZImageTransformer2DModel": Layout("Z-Image", _Z_IMAGE),
     "WanTransformer3DModel": Layout("Wan", _WAN),
+    "LTX2VideoTransformer3DModel": Layout("LTX-2", _LTX2),
+    "Krea2Transformer2DModel": Layout("Krea-2", _KREA2),
     "QwenImageTransformer2DModel": Layout("Qwen-Image", _FUSED),
     "QwenImage21Transformer2DModel": Layout("Qwen-Image-2.1", _QWEN_IMAGE_21),
 }

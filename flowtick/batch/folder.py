@@ -207,8 +207,8 @@ def _files(result: Result) -> Iterator[bytes]:
         return
     first_frames = result.png[:: result.parameters["num_frames"]]
     # A clip to watch; the result keeps the exact frames.
-    for frames, first in zip(result.pixels, first_frames, strict=True):
-        yield mp4.encode(frames, result.parameters["fps"], png.settings_of(first))
+    for output, first in enumerate(first_frames):
+        yield result.clip(output, png.settings_of(first))
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def _embedded(result: Result) -> list[list[str]]:
     """Each output's files, as URLs that hold them."""
     if "fps" in result.parameters:
         mp4.library("results")
-        clips = result.mp4 or [mp4.encode(frames, result.parameters["fps"]) for frames in result.pixels]
+        clips = [result.clip(output) for output in range(len(result.seeds))]
         return [[_data_url("video/mp4", clip)] for clip in clips]
     outputs = result.pixels.reshape(len(result.pixels), -1, *result.pixels.shape[-3:])
     return [[_data_url("image/png", png.encode(image)) for image in images] for images in outputs]

@@ -98,6 +98,7 @@ class Collector:
             pipeline=summary.pipeline,
             noise_scale=summary.noise_scale or 1.0,
             numerics=metadata_as_dict(summary.numerics) if summary.HasField("numerics") else None,
+            audio_sample_rate=summary.audio_sample_rate or None,
             left_out=list(summary.left_out),
             kv_metadata=metadata_as_dict(summary.kv_metadata) if summary.HasField("kv_metadata") else None,
         )

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from flowtick.client.kv_cache import KVCache
+from flowtick.errors import invalid
 from flowtick.media import mp4, png
 from flowtick.protocol.parameters import FRAME_COUNTS
 from flowtick.protocol.tensors import BFLOAT16
@@ -72,7 +73,15 @@ class Result:
     kv_metadata: dict[str, Any] | None = None
     # How the denoiser computed, for the trainer kit: status.proto describes it.
     numerics: dict[str, Any] | None = None
+    # Of `audio`, which is [B, channels, samples] in fp32. None without sound.
+    audio_sample_rate: int | None = None
 
+    audio = _Array()
+    audio_latents = _Array()
+    all_audio_latents = _Array()
+    all_next_audio_latents = _Array()
+    audio_prompt_embeds = _Array()
+    negative_audio_prompt_embeds = _Array()
     latents = _Array()
     all_latents = _Array()
     all_next_latents = _Array()
@@ -128,6 +137,15 @@ class Result:
         if self.frames is None:
             return images
         return [images[start : start + self.frames] for start in range(0, len(images), self.frames)]
+
+    def clip(self, output: int = 0, settings: dict[str, Any] | None = None) -> bytes:
+        """Return one output as an MP4 file, with its sound, whatever the `output_type` was."""
+        if self.mp4:
+            return self.mp4[output]
+        if "fps" not in self.parameters or self.pixels is None:
+            raise invalid("output", "this result has no frames of a clip; ask a video model for pixels")
+        sound = mp4.Sound(self.audio[output], self.audio_sample_rate) if self.audio_sample_rate else None
+        return mp4.encode(self.pixels[output], self.parameters["fps"], settings, sound)
 
     def torch(self) -> "dict[str, torch.Tensor]":
         """Return every tensor, on the host; bf16 stays bf16."""

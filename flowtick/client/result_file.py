@@ -22,7 +22,7 @@ FORMAT = 1
 _KEY = "flowtick"
 _AS_THEY_ARE = ("seeds", "sde_steps", "text", "finish_reason", "warnings", "weights_version")
 # A file need not have these.
-_OPTIONAL = ("pipeline", "adapter_version", "left_out", "kv_metadata", "noise_scale", "numerics")
+_OPTIONAL = ("pipeline", "adapter_version", "left_out", "kv_metadata", "noise_scale", "numerics", "audio_sample_rate")
 
 
 def encode(result: Result, origin: Mapping[str, Any]) -> bytes:

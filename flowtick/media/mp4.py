@@ -1,10 +1,10 @@
-"""MP4 files that a browser plays: H.264, 4:2:0, with the index first. They need the `video` extra."""
+"""MP4 files that a browser plays: H.264, 4:2:0, and AAC, with the index first. They need the `video` extra."""
 
 import io
 import json
 import tempfile
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -24,24 +24,30 @@ _X264_OPTIONS = {
 # In the codes of ITU-T H.273.
 _BT709 = 1
 _LIMITED_RANGE = 1
+_AUDIO_BITS_PER_SECOND = 192_000
 _SIGNATURE = b"\0\0\0\x20ftyp"
+
+
+class Sound(NamedTuple):
+    waveform: np.ndarray  # [channels, samples], from -1 to 1
+    sample_rate: int
 
 
 def library(field: str = "output_type") -> Any:
     try:
         import av
     except ImportError:
-        raise invalid(field, "an MP4 file needs PyAV; install flowtick's `video` extra, or `av` itself") from None
+        raise invalid(field, "H.264 needs PyAV; install flowtick's `video` extra, or `av` itself") from None
     return av
 
 
-def check_size(height: int, width: int) -> None:
+def check_size(height: int, width: int, field: str = "output_type", remedy: str = "ask for np or png") -> None:
     if max(height, width) > _MAX_SIDE or height * width > _MOST_PIXELS:
-        raise invalid("output_type", f"{width}×{height} is too large for H.264; ask for np or png")
+        raise invalid(field, f"{width}×{height} is too large for H.264; {remedy}")
 
 
-def encode(frames: np.ndarray, fps: int, settings: dict[str, Any] | None = None) -> bytes:
-    """[F, H, W, 3] uint8 as a file, with `settings` as JSON in its comment."""
+def encode(frames: np.ndarray, fps: int, settings: dict[str, Any] | None = None, sound: Sound | None = None) -> bytes:
+    """[F, H, W, 3] uint8 as a file, with `settings` as JSON in its comment. The sound starts with the first frame."""
     av = library()
     # To put the index first, FFmpeg opens the file again by its name.
     with tempfile.TemporaryDirectory(prefix="flowtick-") as folder:
@@ -57,12 +63,26 @@ def encode(frames: np.ndarray, fps: int, settings: dict[str, Any] | None = None)
             codec = stream.codec_context
             codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
             codec.color_range = _LIMITED_RANGE
+            if sound:
+                _add_sound(container, sound)
             for pixels in frames:
                 frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
                 frame = frame.reformat(format="yuv420p", dst_colorspace="itu709", dst_color_range="MPEG")
                 container.mux(stream.encode(frame))
             container.mux(stream.encode())
         return path.read_bytes()
+
+
+def _add_sound(container: Any, sound: Sound) -> None:
+    """The container notes the encoder's delay, which players then skip."""
+    layout = "mono" if len(sound.waveform) == 1 else "stereo"
+    stream = container.add_stream("aac", rate=sound.sample_rate, layout=layout)
+    stream.bit_rate = _AUDIO_BITS_PER_SECOND
+    frame = library().AudioFrame.from_ndarray(np.ascontiguousarray(sound.waveform.clip(-1, 1)), "fltp", layout)
+    frame.sample_rate = sound.sample_rate
+    frame.pts = 0
+    container.mux(stream.encode(frame))
+    container.mux(stream.encode())
 
 
 def decode(file: bytes) -> np.ndarray:

@@ -53,6 +53,10 @@ class FlowModel(ABC):
     transformers: Sequence[str] = ("transformer",)
     # The names of the state's parts beside the latents that become pixels, such as "audio".
     state_parts: ClassVar[tuple[str, ...]] = ()
+    # For a family with sound: the components that `decode_audio` needs.
+    audio_decoders: ClassVar[tuple[str, ...]] = ()
+    # Whether each piece of `decode_frames` works on all of a clip's frames, as in a VAE that is not causal.
+    decodes_whole_clips: ClassVar[bool] = False
     # How the names start of the transformer's tensors that the encoder reads too, which no update may change.
     fixed_tensors: ClassVar[tuple[str, ...]] = ()
 
@@ -250,6 +254,10 @@ class FlowModel(ABC):
     def decode_frames(self, latents: Tensor, height: int, width: int) -> Iterator[Sequence[Tensor]]:
         """One sample's images, as `decode` gives one, a few or none at a time: other requests run in between."""
         yield [self.decode(latents, height, width)]
+
+    def decode_audio(self, latents: Tensor) -> Iterator[Sequence[Tensor]]:
+        """A sample's "audio" part as a waveform, [channels, samples], which the last piece holds alone."""
+        raise NotImplementedError
 
     @property
     def vae_stride(self) -> int:

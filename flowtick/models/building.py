@@ -29,7 +29,7 @@ def load(family: FlowModel, placement: Placement, options: DenoiserOptions, mesh
     """Put the transformers in the family's `parts`, and on the rank that decodes, any VAE."""
     patch = patching.load(options.patch) if options.patch else None
     spread = _spread(family, placement, options, mesh)
-    others = ["vae"] if family.vae_config and (mesh is None or mesh.rank == 0) else []
+    others = ["vae", *family.audio_decoders] if family.vae_config and (mesh is None or mesh.rank == 0) else []
     if spread is None:
         family.load([*family.transformers, *others], placement)
     loaded = {}

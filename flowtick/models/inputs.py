@@ -40,6 +40,8 @@ class Inputs:
     mask: Tensor | None = None
     # The state's other parts, by name, as `latents` is.
     parts: Mapping[str, Tensor] = field(default_factory=dict)
+    # What else the family tells its transformer, such as a clip's frame rate.
+    options: Mapping[str, Hashable] = field(default_factory=dict)
     # Which of the family's transformers is called.
     transformer: str = FIRST
     # A denoiser's: the request's adapters, and what the pass may keep of this branch from step to step.
@@ -69,7 +71,7 @@ class Inputs:
                 shapes.append((name, tensor.shape, *tensor.flatten().tolist()))
             elif not (padded and name == "prompt_embeds"):
                 shapes.append((name, tensor.shape))
-        return self.lora, self.height, self.width, *self.state.shapes.values(), *shapes
+        return self.lora, self.height, self.width, *self.options.items(), *self.state.shapes.values(), *shapes
 
     @classmethod
     def join(cls, rows: Sequence["Inputs"]) -> "Inputs":

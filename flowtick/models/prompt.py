@@ -55,17 +55,23 @@ class Prompt:
             raise invalid(self.field, f"{outside[0]} is outside the vocabulary of 0 to {vocabulary - 1}; {remedy}")
         return self.ids
 
-    def tokens(self, tokenizer: Any, encoder: Any, length: int, reader: str, text: str | None = None) -> list[int]:
+    def tokens(
+        self, tokenizer: Any, encoder: Any, length: int, reader: str, text: str | None = None, **options: Any
+    ) -> list[int]:
         """Up to `length` IDs for that text encoder, with a warning if there were more. `text` is the prompt in its
-        template, if it has one.
+        template, if it has one, and `options` are the tokenizer's.
         """
         text = self.text if text is None else text
-        ids = self.checked_ids(encoder.config.vocab_size) if text is None else tokenizer.encode(text, verbose=False)
+        ids = (
+            self.checked_ids(encoder.config.vocab_size)
+            if text is None
+            else tokenizer.encode(text, verbose=False, **options)
+        )
         if len(ids) <= length:
             return ids
         self.warnings.append(f"{self.field} was cut from {len(ids)} tokens to the {length} that {reader} reads")
         # The tokenizer's own cut keeps an end token.
-        return ids[:length] if text is None else tokenizer.encode(text, truncation=True, max_length=length)
+        return ids[:length] if text is None else tokenizer.encode(text, truncation=True, max_length=length, **options)
 
     def padded(self, tokenizer: Any, encoder: Any, length: int, reader: str) -> tuple[int, ...]:
         """Exactly `length` IDs, for an encoder that reads its padding as it does words."""

@@ -25,9 +25,13 @@ FAMILIES = {
     "FluxPipeline": "flux:Flux",
     "FluxKontextPipeline": "flux.kontext:FluxKontext",
     "Flux2KleinPipeline": "flux2_klein:Flux2Klein",
+    "Flux2Pipeline": "flux2:Flux2",
+    "Krea2Pipeline": "krea2:Krea2",
     "WanPipeline": "wan:Wan",
     "WanImageToVideoPipeline": "wan:WanImageToVideo",
     "ZImagePipeline": "z_image:ZImage",
+    "LTX2Pipeline": "ltx2:Ltx2",
+    "LTX2ImageToVideoPipeline": "ltx2:Ltx2ImageToVideo",
     "sensenova_u1": "sensenova.family:SenseNova",
     "neo_chat": "sensenova.family:SenseNova",
 }

@@ -103,6 +103,13 @@ class Architecture(ABC):
         """The samples' outputs, as diffusers' forward returns them."""
         return torch.stack(list(outputs))
 
+    @classmethod
+    def returned(cls, output: Any, return_dict: bool) -> Any:
+        """What `batched` made, in the form that diffusers' forward gives it."""
+        from diffusers.models.modeling_outputs import Transformer2DModelOutput
+
+        return Transformer2DModelOutput(sample=output) if return_dict else (output,)
+
     @abstractmethod
     def forward(self) -> Sequence[Tensor]:
         """Each sample's output."""
@@ -138,16 +145,21 @@ class Architecture(ABC):
         lengths = [len(own) for own in inputs]
         return embed(torch.cat(list(inputs)).to(self.ops.dtype), lora_spans(adapters, lengths)).split(lengths)
 
-    def embedded_texts(self, embed: Callable[[Tensor, LoraSpans], Tensor]) -> list[Tensor]:
-        """Each prompt through its embedder, which a request then skips at its later steps."""
+    def embedded_texts(
+        self, embed: Callable[[Tensor, LoraSpans], Tensor], others: Sequence[Tensor] = (), name: str = "text"
+    ) -> list[Tensor]:
+        """Each prompt through its embedder, which a request then skips at its later steps.
+
+        A family with a second form of the prompt gives those as `others`, with a name.
+        """
         caches = [{} if sample.cache is None else sample.cache for sample in self.samples]
-        new = [index for index, cache in enumerate(caches) if "text" not in cache]
+        new = [index for index, cache in enumerate(caches) if name not in cache]
         if new:
-            texts = [self.samples[index].text for index in new]
+            texts = [others[index] if others else self.samples[index].text for index in new]
             found = self.embedded(embed, texts, [self.adapters[index] for index in new])
             for index, text in zip(new, found, strict=True):
-                caches[index]["text"] = text.clone()  # a view would hold the other requests' too
-        return [cache["text"] for cache in caches]
+                caches[index][name] = text.clone()  # a view would hold the other requests' too
+        return [cache[name] for cache in caches]
 
     def _run_block(self, function: BlockFunction, block: Layers, *tensors: Tensor) -> Any:
         checkpoints = torch.is_grad_enabled() and self.model.gradient_checkpointing

@@ -61,8 +61,6 @@ class BoundModel:
 
     def forward(self, own: Callable[..., Any], *given: Any, **named: Any) -> Any:
         """With diffusers' signature, during a takeover. `own` is the model's own code."""
-        from diffusers.models.modeling_outputs import Transformer2DModelOutput
-
         architecture = self.architecture
         if architecture is None:
             return self._own.run(own, *given, **named)
@@ -81,7 +79,7 @@ class BoundModel:
             raise invalid("timestep", f"was rounded to {samples[0].timestep.dtype}, which a rollout's is not; {remedy}")
         together = [samples] if self.ops.kernels.batch_invariant else [[sample] for sample in samples]
         output = architecture.batched([one for own_samples in together for one in self._pass(own_samples)])
-        return Transformer2DModelOutput(sample=output) if return_dict else (output,)
+        return architecture.returned(output, return_dict)
 
     def _pass(self, samples: Sequence[Sample]) -> list[Tensor]:
         assert self.architecture

@@ -246,11 +246,17 @@ class Norm:
         """`norm(x) * (1 + scale) + shift`, from two tables. The module's own weights are not applied."""
         return self._ops.norm(x, scale, shift, rows, self._centred, 1.0, self._epsilon)
 
-    def rotate(self, x: Tensor, loras: LoraSpans, rope: Tensor | None, out: Any = None, slots: Any = None) -> Tensor:
-        """This norm on each head of [tokens, heads, head_dim], and then RoPE."""
+    def rotate(
+        self, x: Tensor, loras: LoraSpans, rope: Tensor | None, out: Any = None, slots: Any = None, offset: float = 0.0
+    ) -> Tensor:
+        """This norm on each head of [tokens, heads, head_dim], and then RoPE. `offset` is added to its weight."""
         if len(loras) == 1 or not self.weight.differs_among(loras):
-            return self._ops.rotate(x, self.weight(loras[0].lora), self._epsilon, rope, out, slots)
-        parts = [self.rotate(x[span.rows], [span], None if rope is None else rope[span.rows]) for span in loras]
+            weight = self.weight(loras[0].lora)
+            return self._ops.rotate(x, weight.float() + offset if offset else weight, self._epsilon, rope, out, slots)
+        parts = [
+            self.rotate(x[span.rows], [span], None if rope is None else rope[span.rows], offset=offset)
+            for span in loras
+        ]
         return torch.cat(parts) if out is None else out.index_copy_(0, slots, torch.cat(parts))
 
 

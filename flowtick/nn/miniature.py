@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from flowtick.nn.architecture import Architecture
 from flowtick.nn.kernels import Kernels
@@ -30,14 +31,18 @@ class Miniature:
     def agrees(self) -> bool:
         ops = Ops(Kernels(), _CPU, torch.float32)
         with _plain_torch():
-            (ours,) = self.architecture(
-                ops, Layers(ops, self.model), self.architecture.samples_of(**self.arguments)
-            ).run()
+            architecture = self.architecture
+            outputs = architecture(ops, Layers(ops, self.model), architecture.samples_of(**self.arguments)).run()
+            ours = tree_leaves(architecture.returned(architecture.batched(outputs), return_dict=False))
             try:
-                (theirs,) = self.model(**self.arguments, return_dict=False)[0]
+                theirs = tree_leaves(self.model(**self.arguments, return_dict=False))
             except Exception:  # whatever other code makes of a CPU, or of these arguments
                 return False
-        return theirs.shape == ours.shape and bool((ours - theirs).norm() <= _TOLERANCE * theirs.norm())
+        return len(theirs) >= len(ours) and all(map(_is_close, ours, theirs))
+
+
+def _is_close(ours: Tensor, theirs: Tensor) -> bool:
+    return theirs.shape == ours.shape and bool((ours - theirs).norm() <= _TOLERANCE * theirs.norm())
 
 
 def build(architecture: type[Architecture], config: Mapping[str, Any]) -> Miniature | None:

@@ -40,7 +40,7 @@ class Ops:
         return gradients.call(self.kernels, "add_gated", x, update, gate, rows)
 
     def activate(self, kind: str, x: Tensor, multiplier: Tensor | None = None) -> Tensor:
-        """`kind` is "gelu_tanh", "silu", "gelu" or "tanh"."""
+        """`kind` is "gelu_tanh", "silu", "gelu", "tanh" or "sigmoid"."""
         if not torch.is_grad_enabled():
             return self.kernels.activate(x, multiplier, kind=kind)
         return gradients.call(self.kernels, "activate", x, multiplier, kind=kind)

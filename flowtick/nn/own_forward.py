@@ -111,7 +111,9 @@ class OwnForward:
 
     def _linear(self, layer: Linear, dtype: torch.dtype, x: Tensor) -> Tensor:
         # The unit has already made the adapters' edits to the layer's float tensors.
-        left = [(layer.base, "weight")] if isinstance(layer.base, quantized.Int8Linear) else []
+        left: list[tuple[nn.Module, str]] = (
+            [(layer.base, "weight")] if isinstance(layer.base, quantized.Int8Linear) else []
+        )
         lora = []
         for adapter, scale in self._lora():
             edits = {key: adapter.edits[key] for key in left if key in adapter.edits}

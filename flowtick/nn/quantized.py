@@ -44,7 +44,7 @@ class _Dropped(Tensor):
         return Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=like.device)
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         problem = "has code that reads or changes the float weight of a layer which is held in int8 alone"
         remedy = "have it call the layer, or use the model in floats; to merge a LoRA, load the float model again"
         raise invalid("model", f"{problem}; {remedy}")

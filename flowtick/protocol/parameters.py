@@ -60,6 +60,7 @@ TABLE = {
     "prompt_embeds": Field(Role.EMBEDDING, METHODS, bulky=True),
     "prompt_embeds_mask": Field(Role.EMBEDDING, METHODS, bulky=True),
     "pooled_prompt_embeds": Field(Role.EMBEDDING, METHODS, bulky=True),
+    "audio_prompt_embeds": Field(Role.EMBEDDING, METHODS, bulky=True),
     "t5_prompt_ids": Field(Role.TOKEN_IDS, METHODS),
     "negative_prompt": Field(Role.TEXT, METHODS),
     "negative_prompt_ids": Field(Role.TOKEN_IDS, METHODS),
@@ -67,6 +68,7 @@ TABLE = {
     "negative_prompt_embeds": Field(Role.EMBEDDING, METHODS, bulky=True),
     "negative_prompt_embeds_mask": Field(Role.EMBEDDING, METHODS, bulky=True),
     "negative_pooled_prompt_embeds": Field(Role.EMBEDDING, METHODS, bulky=True),
+    "negative_audio_prompt_embeds": Field(Role.EMBEDDING, METHODS, bulky=True),
     "negative_t5_prompt_ids": Field(Role.TOKEN_IDS, METHODS),
     "max_sequence_length": Field(Role.ENCODING, METHODS),
     "image": Field(Role.ENCODING, METHODS, bulky=True),
@@ -89,6 +91,14 @@ TABLE = {
     "cfg_normalize": Field(Role.IMAGE),
     "guidance_scale": Field(Role.IMAGE),
     "img_cfg_scale": Field(Role.IMAGE),
+    "stg_scale": Field(Role.IMAGE),
+    "spatio_temporal_guidance_blocks": Field(Role.IMAGE),
+    "modality_scale": Field(Role.IMAGE),
+    "guidance_rescale": Field(Role.IMAGE),
+    "audio_guidance_scale": Field(Role.IMAGE),
+    "audio_stg_scale": Field(Role.IMAGE),
+    "audio_modality_scale": Field(Role.IMAGE),
+    "audio_guidance_rescale": Field(Role.IMAGE),
     "num_outputs_per_prompt": Field(Role.GROUP),
     "seed": Field(Role.GROUP, universal=True),
     "seeds": Field(Role.GROUP, universal=True),
@@ -107,6 +117,7 @@ TABLE = {
     "tail_steps": Field(Role.EXPLORING, _ROLLOUT),
     "sde_branches": Field(Role.EXPLORING, _ROLLOUT),
     "latents": Field(Role.HAND_OFF, _PIXELS, bulky=True),
+    "audio_latents": Field(Role.HAND_OFF, _PIXELS, bulky=True),
     "start_step": Field(Role.HAND_OFF),
     "stop_step": Field(Role.HAND_OFF),
     "return_trajectory_latents": Field(Role.HAND_OFF),
@@ -168,6 +179,8 @@ SOURCE = "source_"
 _ON_REQUEST = ("pixels", "latents", "all_means", "all_stds", "all_velocities")
 # The sampler's tensors that `outputs` may name. It may name a prompt's too.
 OUTPUTS = ("all_latents", "all_next_latents", "all_log_probs", "all_timesteps", "nodes", *_ON_REQUEST)
+# The waveform of a clip with sound. `outputs` may name that too, and a name of latents brings the sound's with it.
+AUDIO = "audio"
 TRAJECTORY = ("trajectory_latents", "trajectory_timesteps", "trajectory_decoded")
 # The tensor that `return_kv` asks for.
 CACHE = "past_key_values"
@@ -307,6 +320,30 @@ def latent_shape(capabilities: pb.Capabilities, request: pb.Request) -> tuple[in
     if capabilities.channels_first:
         return capabilities.latent_channels, *grid
     return math.prod(grid), capabilities.latent_channels
+
+
+def audio_shape(capabilities: pb.Capabilities, request: pb.Request) -> tuple[int, ...]:
+    """Of one sample's audio latents. Without sound, it has no numbers."""
+    audio = capabilities.audio
+    length = round(request.num_frames / max(request.fps, 1) * audio.latents_per_second)
+    return audio.latent_channels, length, audio.latent_bins
+
+
+def audio_bytes(capabilities: pb.Capabilities, request: pb.Request) -> int:
+    """The most that one output's waveform takes."""
+    audio = capabilities.audio
+    seconds = audio_shape(capabilities, request)[1] / (audio.latents_per_second or 1)
+    return 4 * audio.channels * math.ceil(seconds * audio.sample_rate)
+
+
+def wants_audio(capabilities: pb.Capabilities, request: pb.Request, method: str) -> bool:
+    """Whether the denoiser makes the waveform. It comes with the pixels, unless `outputs` says otherwise."""
+    if not capabilities.HasField("audio") or stops_early(request):
+        return False
+    if method == "decode":
+        return request.HasField("audio_latents")
+    with_pixels = "pixels" in wanted(request, method) and (request.output_type == "mp4" or not request.outputs)
+    return with_pixels or AUDIO in request.outputs
 
 
 def pixel_shape(capabilities: pb.Capabilities, request: pb.Request) -> tuple[int, ...]:

@@ -62,7 +62,10 @@ def _check_alike(part: Batch, first: Batch, index: int) -> None:
     if part.family is not first.family:
         raise invalid("rollouts", f"numbers 0 and {index} are of different models; {remedy}")
     if part.latents.shape[1:] != first.latents.shape[1:]:
-        raise invalid("rollouts", f"numbers 0 and {index} differ in frames or layers; collate each count on its own")
+        raise invalid(
+            "rollouts",
+            f"numbers 0 and {index} differ in frames, layers or length of sound; collate each count on its own",
+        )
     if (ours.dtype, ours.shape[1]) != (theirs.dtype, theirs.shape[1]):
         raise invalid("rollouts", f"the embeddings of numbers 0 and {index} differ in width or dtype; {remedy}")
 
@@ -187,6 +190,7 @@ def prompt_tensors(result: Result, parts: sde.Parts) -> dict[str, Tensor]:
     sampled = (
         *(sde.part_name(name, part) for name in (*parameters.OUTPUTS, *parameters.TRAJECTORY) for part in parts.shapes),
         *parameters.TOKENS,
+        parameters.AUDIO,
         "prompt_embeds_mask",
         f"{NEGATIVE}prompt_embeds_mask",
     )

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ class Step(NamedTuple):
     std: Tensor  # [N]
     velocity: Tensor  # [N, ...], after guidance
     numbers: Tensor  # [N]: how many of a row's numbers its log-prob averages over
+    # For a state of several parts: each one's own log-prob, [N], as "video" and "audio".
+    part_log_probs: Mapping[str, Tensor] = MappingProxyType({})
 
 
 def velocity(
@@ -83,14 +86,19 @@ def step(model: Any, batch: Batch, velocity: Velocity = velocity, exact: bool = 
     means = []
     log_probs = []
     counts = []
+    of_parts: dict[str, list[Tensor]] = {}
     for one, latents, own, after in zip(batch.settings, batch.latents, velocities, batch.next_latents, strict=True):
         parts = one.parts
         mean = parts.with_given(one.transition.mean(latents, own), parts.split(latents)[""])
         means.append(mean)
         log_probs.append(parts.log_prob(one.transition, mean, after))
+        if len(parts.shapes) > 1:
+            for part, own_log_prob in parts.log_probs(one.transition, mean, after).items():
+                of_parts.setdefault(part or "video", []).append(own_log_prob)
         counts.append(sum(part.numel() for part in parts.counted(mean)))
     stds = velocities.new_tensor([one.transition.std for one in batch.settings])
-    return Step(torch.stack(log_probs), torch.stack(means), stds, velocities, velocities.new_tensor(counts))
+    stacked = {part: torch.stack(rows) for part, rows in of_parts.items()}
+    return Step(torch.stack(log_probs), torch.stack(means), stds, velocities, velocities.new_tensor(counts), stacked)
 
 
 def log_prob(model: Any, batch: Batch, velocity: Velocity = velocity, exact: bool = True) -> Tensor:

@@ -32,7 +32,7 @@ def _frozen_layers(wrapped: Wrapped) -> list[torch.nn.Linear]:
         raise invalid("model", "is already under FSDP or DDP; call training.quantize before that")
     matching.require_floats(wrapped, "leave out training.quantize")
     # peft's trained copies of a module are frozen while their adapter is not the active one.
-    copies = set()
+    copies: set[torch.nn.Module] = set()
     for module in wrapped.model.modules():
         if wrapping.holds_copies(module):
             copies.update(module.get_submodule("modules_to_save").modules())

@@ -19,6 +19,7 @@ from flowtick.client.result import Result
 from flowtick.errors import Error, invalid, quote
 
 # Of a prompt, its outputs' pixels and its row's columns: a number for each output, or a dict of such scores.
+# Beside the columns are "audio" and "audio_sample_rate", if the outputs have sound.
 Reward = Callable[[Any, np.ndarray, dict[str, Any]], Any]
 _FIRST_WAIT_SECONDS = 1.0
 _log = logging.getLogger(__name__)
@@ -109,10 +110,14 @@ class _Scoring:
 
     def _start_reward(self, index: int) -> Future[Any]:
         row = self._rows[index]
-        pixels = self._results[index].pixels
-        if pixels is None:
+        result = self._results[index]
+        pixels = result.pixels
+        sound = {} if result.audio is None else {"audio": result.audio, "audio_sample_rate": result.audio_sample_rate}
+        if pixels is None and not sound:
             raise invalid("outputs", "left out the pixels, which a reward needs; add them")
-        return self._pool.submit(self._reward, row.parameters.get("prompt"), pixels, row.parameters | row.metadata)
+        return self._pool.submit(
+            self._reward, row.parameters.get("prompt"), pixels, row.parameters | row.metadata | sound
+        )
 
     def _finish(self, index: int, future: Future[Any]) -> None:
         if error := future.exception():

@@ -29,6 +29,7 @@ from flowtick.v1.stages_pb2 import (
 )
 from flowtick.v1.status_pb2 import (
     AdapterStatus,
+    Audio,
     Capabilities,
     Digests,
     Frames,

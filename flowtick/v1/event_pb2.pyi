@@ -193,6 +193,7 @@ class Result(google.protobuf.message.Message):
     TEXT_PROMPT_IDS_FIELD_NUMBER: builtins.int
     NOISE_SCALE_FIELD_NUMBER: builtins.int
     NUMERICS_FIELD_NUMBER: builtins.int
+    AUDIO_SAMPLE_RATE_FIELD_NUMBER: builtins.int
     HISTORY_FIELD_NUMBER: builtins.int
     text: builtins.str
     finish_reason: builtins.str
@@ -210,6 +211,8 @@ class Result(google.protobuf.message.Message):
     """The pipeline that made it, as Capabilities names it."""
     noise_scale: builtins.float
     """The deviation of the initial noise, by which a window's noise is scaled too. Unset, it is 1."""
+    audio_sample_rate: builtins.int
+    """Of the audio tensor. Unset for a model without sound."""
     history: builtins.str
     """Names the line of updates that weights_version counts. A stack that starts without its stored weights has a new one.
     Empty if no update bears on the result.
@@ -286,10 +289,11 @@ class Result(google.protobuf.message.Message):
         text_prompt_ids: collections.abc.Iterable[builtins.int] | None = ...,
         noise_scale: builtins.float = ...,
         numerics: flowtick.v1.status_pb2.Numerics | None = ...,
+        audio_sample_rate: builtins.int = ...,
         history: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "kv_metadata", b"kv_metadata", "numerics", b"numerics", "parameters", b"parameters", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "adapter_versions", b"adapter_versions", "finish_reason", b"finish_reason", "history", b"history", "kv_metadata", b"kv_metadata", "left_out", b"left_out", "noise_scale", b"noise_scale", "numerics", b"numerics", "parameters", b"parameters", "peak_memory_mb", b"peak_memory_mb", "pipeline", b"pipeline", "request_id", b"request_id", "sde_steps", b"sde_steps", "seeds", b"seeds", "sigmas", b"sigmas", "stage_durations", b"stage_durations", "text", b"text", "text_prompt_ids", b"text_prompt_ids", "token_ids", b"token_ids", "token_log_probs", b"token_log_probs", "warnings", b"warnings", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_version", b"_adapter_version", "_text", b"_text", "adapter_version", b"adapter_version", "adapter_versions", b"adapter_versions", "audio_sample_rate", b"audio_sample_rate", "finish_reason", b"finish_reason", "history", b"history", "kv_metadata", b"kv_metadata", "left_out", b"left_out", "noise_scale", b"noise_scale", "numerics", b"numerics", "parameters", b"parameters", "peak_memory_mb", b"peak_memory_mb", "pipeline", b"pipeline", "request_id", b"request_id", "sde_steps", b"sde_steps", "seeds", b"seeds", "sigmas", b"sigmas", "stage_durations", b"stage_durations", "text", b"text", "text_prompt_ids", b"text_prompt_ids", "token_ids", b"token_ids", "token_log_probs", b"token_log_probs", "warnings", b"warnings", "weights_version", b"weights_version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_version", b"_adapter_version"]) -> typing.Literal["adapter_version"] | None: ...
     @typing.overload

@@ -76,6 +76,28 @@ class GenerateKeywords(TypedDict, total=False):
     """guidance_scale for the second of two transformers. Unset, it follows a guidance_scale that is given. (double)"""
     boundary_ratio: Any
     """The second of two transformers takes the steps whose sigma is below this. (double)"""
+    audio_prompt_embeds: Any
+    """Beside prompt_embeds: the embeddings that the sound reads, in the same form, as Encode returns them. (Tensor)"""
+    negative_audio_prompt_embeds: Any
+    """(Tensor)"""
+    stg_scale: Any
+    """Spatio-temporal guidance: away from a pass that skips self-attention in some blocks. 0 turns it off. (double)"""
+    spatio_temporal_guidance_blocks: Any
+    """Those blocks, counted from 0. (repeated int32)"""
+    modality_scale: Any
+    """Modality guidance: away from a pass in which the video and the sound do not attend to each other. 1 turns it off. (double)"""
+    guidance_rescale: Any
+    """How far the guided prediction is scaled back to the deviation of the unguided one, from 0 to 1. (double)"""
+    audio_guidance_scale: Any
+    """guidance_scale for the sound. (double)"""
+    audio_stg_scale: Any
+    """stg_scale for the sound. (double)"""
+    audio_modality_scale: Any
+    """modality_scale for the sound. (double)"""
+    audio_guidance_rescale: Any
+    """guidance_rescale for the sound. (double)"""
+    audio_latents: Any
+    """Beside latents: the sound's, as a result holds them. (Tensor)"""
     layers: Any
     """How many RGBA layers to split `image` into. (int32)"""
     use_en_prompt: Any

@@ -61,6 +61,17 @@ class Request(google.protobuf.message.Message):
     FPS_FIELD_NUMBER: builtins.int
     GUIDANCE_SCALE_2_FIELD_NUMBER: builtins.int
     BOUNDARY_RATIO_FIELD_NUMBER: builtins.int
+    AUDIO_PROMPT_EMBEDS_FIELD_NUMBER: builtins.int
+    NEGATIVE_AUDIO_PROMPT_EMBEDS_FIELD_NUMBER: builtins.int
+    STG_SCALE_FIELD_NUMBER: builtins.int
+    SPATIO_TEMPORAL_GUIDANCE_BLOCKS_FIELD_NUMBER: builtins.int
+    MODALITY_SCALE_FIELD_NUMBER: builtins.int
+    GUIDANCE_RESCALE_FIELD_NUMBER: builtins.int
+    AUDIO_GUIDANCE_SCALE_FIELD_NUMBER: builtins.int
+    AUDIO_STG_SCALE_FIELD_NUMBER: builtins.int
+    AUDIO_MODALITY_SCALE_FIELD_NUMBER: builtins.int
+    AUDIO_GUIDANCE_RESCALE_FIELD_NUMBER: builtins.int
+    AUDIO_LATENTS_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
     USE_EN_PROMPT_FIELD_NUMBER: builtins.int
     NOISE_LEVEL_FIELD_NUMBER: builtins.int
@@ -157,6 +168,20 @@ class Request(google.protobuf.message.Message):
     """guidance_scale for the second of two transformers. Unset, it follows a guidance_scale that is given."""
     boundary_ratio: builtins.float
     """The second of two transformers takes the steps whose sigma is below this."""
+    stg_scale: builtins.float
+    """Spatio-temporal guidance: away from a pass that skips self-attention in some blocks. 0 turns it off."""
+    modality_scale: builtins.float
+    """Modality guidance: away from a pass in which the video and the sound do not attend to each other. 1 turns it off."""
+    guidance_rescale: builtins.float
+    """How far the guided prediction is scaled back to the deviation of the unguided one, from 0 to 1."""
+    audio_guidance_scale: builtins.float
+    """guidance_scale for the sound."""
+    audio_stg_scale: builtins.float
+    """stg_scale for the sound."""
+    audio_modality_scale: builtins.float
+    """modality_scale for the sound."""
+    audio_guidance_rescale: builtins.float
+    """guidance_rescale for the sound."""
     layers: builtins.int
     """Layers.
 
@@ -274,6 +299,23 @@ class Request(google.protobuf.message.Message):
         """One seed for each output, in place of seed."""
 
     @property
+    def audio_prompt_embeds(self) -> flowtick.v1.tensor_pb2.Tensor:
+        """Video with sound.
+
+        Beside prompt_embeds: the embeddings that the sound reads, in the same form, as Encode returns them.
+        """
+
+    @property
+    def negative_audio_prompt_embeds(self) -> flowtick.v1.tensor_pb2.Tensor: ...
+    @property
+    def spatio_temporal_guidance_blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Those blocks, counted from 0."""
+
+    @property
+    def audio_latents(self) -> flowtick.v1.tensor_pb2.Tensor:
+        """Beside latents: the sound's, as a result holds them."""
+
+    @property
     def sde_window_range(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """With sde_window_size: two numbers, low and high. The window lies within steps [low, high)."""
 
@@ -364,6 +406,17 @@ class Request(google.protobuf.message.Message):
         fps: builtins.int | None = ...,
         guidance_scale_2: builtins.float | None = ...,
         boundary_ratio: builtins.float | None = ...,
+        audio_prompt_embeds: flowtick.v1.tensor_pb2.Tensor | None = ...,
+        negative_audio_prompt_embeds: flowtick.v1.tensor_pb2.Tensor | None = ...,
+        stg_scale: builtins.float | None = ...,
+        spatio_temporal_guidance_blocks: collections.abc.Iterable[builtins.int] | None = ...,
+        modality_scale: builtins.float | None = ...,
+        guidance_rescale: builtins.float | None = ...,
+        audio_guidance_scale: builtins.float | None = ...,
+        audio_stg_scale: builtins.float | None = ...,
+        audio_modality_scale: builtins.float | None = ...,
+        audio_guidance_rescale: builtins.float | None = ...,
+        audio_latents: flowtick.v1.tensor_pb2.Tensor | None = ...,
         layers: builtins.int | None = ...,
         use_en_prompt: builtins.bool | None = ...,
         noise_level: builtins.float | None = ...,
@@ -405,12 +458,20 @@ class Request(google.protobuf.message.Message):
         priority: builtins.int | None = ...,
         tag: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter", b"_adapter", "_adapter_version", b"_adapter_version", "_boundary_ratio", b"_boundary_ratio", "_cache_salt", b"_cache_salt", "_cfg_normalize", b"_cfg_normalize", "_flow_shift", b"_flow_shift", "_fps", b"_fps", "_guidance_scale", b"_guidance_scale", "_guidance_scale_2", b"_guidance_scale_2", "_height", b"_height", "_img_cfg_scale", b"_img_cfg_scale", "_include_logprob_normalizer", b"_include_logprob_normalizer", "_layers", b"_layers", "_logprobs", b"_logprobs", "_lora_scale", b"_lora_scale", "_mask_image", b"_mask_image", "_max_sequence_length", b"_max_sequence_length", "_max_tokens", b"_max_tokens", "_metadata", b"_metadata", "_negative_prompt", b"_negative_prompt", "_noise_level", b"_noise_level", "_num_frames", b"_num_frames", "_num_inference_steps", b"_num_inference_steps", "_num_outputs_per_prompt", b"_num_outputs_per_prompt", "_output_type", b"_output_type", "_preview_every", b"_preview_every", "_priority", b"_priority", "_progress", b"_progress", "_prompt", b"_prompt", "_resolution", b"_resolution", "_return_kv", b"_return_kv", "_return_trajectory_decoded", b"_return_trajectory_decoded", "_return_trajectory_latents", b"_return_trajectory_latents", "_sde_type", b"_sde_type", "_sde_window_size", b"_sde_window_size", "_seed", b"_seed", "_share_initial_noise", b"_share_initial_noise", "_solver", b"_solver", "_start_step", b"_start_step", "_stop_step", b"_stop_step", "_strength", b"_strength", "_tag", b"_tag", "_tail_steps", b"_tail_steps", "_temperature", b"_temperature", "_text_logprobs", b"_text_logprobs", "_think", b"_think", "_timeout", b"_timeout", "_true_cfg_scale", b"_true_cfg_scale", "_use_en_prompt", b"_use_en_prompt", "_width", b"_width", "adapter", b"adapter", "adapter_version", b"adapter_version", "boundary_ratio", b"boundary_ratio", "cache_salt", b"cache_salt", "cfg_normalize", b"cfg_normalize", "extra_args", b"extra_args", "flow_shift", b"flow_shift", "fps", b"fps", "guidance_scale", b"guidance_scale", "guidance_scale_2", b"guidance_scale_2", "height", b"height", "img_cfg_scale", b"img_cfg_scale", "include_logprob_normalizer", b"include_logprob_normalizer", "latents", b"latents", "layers", b"layers", "logprobs", b"logprobs", "lora_scale", b"lora_scale", "mask_image", b"mask_image", "max_sequence_length", b"max_sequence_length", "max_tokens", b"max_tokens", "metadata", b"metadata", "negative_pooled_prompt_embeds", b"negative_pooled_prompt_embeds", "negative_prompt", b"negative_prompt", "negative_prompt_embeds", b"negative_prompt_embeds", "negative_prompt_embeds_mask", b"negative_prompt_embeds_mask", "noise_level", b"noise_level", "num_frames", b"num_frames", "num_inference_steps", b"num_inference_steps", "num_outputs_per_prompt", b"num_outputs_per_prompt", "output_type", b"output_type", "past_key_values", b"past_key_values", "pooled_prompt_embeds", b"pooled_prompt_embeds", "preview_every", b"preview_every", "priority", b"priority", "progress", b"progress", "prompt", b"prompt", "prompt_embeds", b"prompt_embeds", "prompt_embeds_mask", b"prompt_embeds_mask", "resolution", b"resolution", "return_kv", b"return_kv", "return_trajectory_decoded", b"return_trajectory_decoded", "return_trajectory_latents", b"return_trajectory_latents", "sde_type", b"sde_type", "sde_window_size", b"sde_window_size", "seed", b"seed", "share_initial_noise", b"share_initial_noise", "solver", b"solver", "start_step", b"start_step", "stop_step", b"stop_step", "strength", b"strength", "tag", b"tag", "tail_steps", b"tail_steps", "temperature", b"temperature", "text_logprobs", b"text_logprobs", "think", b"think", "timeout", b"timeout", "true_cfg_scale", b"true_cfg_scale", "use_en_prompt", b"use_en_prompt", "width", b"width"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "_adapter_version", b"_adapter_version", "_boundary_ratio", b"_boundary_ratio", "_cache_salt", b"_cache_salt", "_cfg_normalize", b"_cfg_normalize", "_flow_shift", b"_flow_shift", "_fps", b"_fps", "_guidance_scale", b"_guidance_scale", "_guidance_scale_2", b"_guidance_scale_2", "_height", b"_height", "_img_cfg_scale", b"_img_cfg_scale", "_include_logprob_normalizer", b"_include_logprob_normalizer", "_layers", b"_layers", "_logprobs", b"_logprobs", "_lora_scale", b"_lora_scale", "_mask_image", b"_mask_image", "_max_sequence_length", b"_max_sequence_length", "_max_tokens", b"_max_tokens", "_metadata", b"_metadata", "_negative_prompt", b"_negative_prompt", "_noise_level", b"_noise_level", "_num_frames", b"_num_frames", "_num_inference_steps", b"_num_inference_steps", "_num_outputs_per_prompt", b"_num_outputs_per_prompt", "_output_type", b"_output_type", "_preview_every", b"_preview_every", "_priority", b"_priority", "_progress", b"_progress", "_prompt", b"_prompt", "_resolution", b"_resolution", "_return_kv", b"_return_kv", "_return_trajectory_decoded", b"_return_trajectory_decoded", "_return_trajectory_latents", b"_return_trajectory_latents", "_sde_type", b"_sde_type", "_sde_window_size", b"_sde_window_size", "_seed", b"_seed", "_share_initial_noise", b"_share_initial_noise", "_solver", b"_solver", "_start_step", b"_start_step", "_stop_step", b"_stop_step", "_strength", b"_strength", "_tag", b"_tag", "_tail_steps", b"_tail_steps", "_temperature", b"_temperature", "_text_logprobs", b"_text_logprobs", "_think", b"_think", "_timeout", b"_timeout", "_true_cfg_scale", b"_true_cfg_scale", "_use_en_prompt", b"_use_en_prompt", "_width", b"_width", "adapter", b"adapter", "adapter_version", b"adapter_version", "adapter_versions", b"adapter_versions", "adapters", b"adapters", "boundary_ratio", b"boundary_ratio", "cache_salt", b"cache_salt", "cfg_normalize", b"cfg_normalize", "extra_args", b"extra_args", "flow_shift", b"flow_shift", "fps", b"fps", "guidance_scale", b"guidance_scale", "guidance_scale_2", b"guidance_scale_2", "height", b"height", "image", b"image", "img_cfg_scale", b"img_cfg_scale", "include_logprob_normalizer", b"include_logprob_normalizer", "latents", b"latents", "layers", b"layers", "logprobs", b"logprobs", "lora_scale", b"lora_scale", "lora_scales", b"lora_scales", "mask_image", b"mask_image", "max_sequence_length", b"max_sequence_length", "max_tokens", b"max_tokens", "metadata", b"metadata", "modalities", b"modalities", "negative_pooled_prompt_embeds", b"negative_pooled_prompt_embeds", "negative_prompt", b"negative_prompt", "negative_prompt_embeds", b"negative_prompt_embeds", "negative_prompt_embeds_mask", b"negative_prompt_embeds_mask", "negative_prompt_ids", b"negative_prompt_ids", "negative_prompt_mask", b"negative_prompt_mask", "negative_t5_prompt_ids", b"negative_t5_prompt_ids", "noise_level", b"noise_level", "num_frames", b"num_frames", "num_inference_steps", b"num_inference_steps", "num_outputs_per_prompt", b"num_outputs_per_prompt", "output_type", b"output_type", "outputs", b"outputs", "past_key_values", b"past_key_values", "pooled_prompt_embeds", b"pooled_prompt_embeds", "preview_every", b"preview_every", "priority", b"priority", "progress", b"progress", "prompt", b"prompt", "prompt_embeds", b"prompt_embeds", "prompt_embeds_mask", b"prompt_embeds_mask", "prompt_ids", b"prompt_ids", "prompt_mask", b"prompt_mask", "prompt_token_ids", b"prompt_token_ids", "resolution", b"resolution", "return_kv", b"return_kv", "return_trajectory_decoded", b"return_trajectory_decoded", "return_trajectory_latents", b"return_trajectory_latents", "sde_branches", b"sde_branches", "sde_steps", b"sde_steps", "sde_type", b"sde_type", "sde_window_range", b"sde_window_range", "sde_window_size", b"sde_window_size", "seed", b"seed", "seeds", b"seeds", "share_initial_noise", b"share_initial_noise", "sigmas", b"sigmas", "solver", b"solver", "start_step", b"start_step", "stop_step", b"stop_step", "strength", b"strength", "t5_prompt_ids", b"t5_prompt_ids", "tag", b"tag", "tail_steps", b"tail_steps", "temperature", b"temperature", "text_logprobs", b"text_logprobs", "think", b"think", "timeout", b"timeout", "true_cfg_scale", b"true_cfg_scale", "use_en_prompt", b"use_en_prompt", "width", b"width"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter", b"_adapter", "_adapter_version", b"_adapter_version", "_audio_guidance_rescale", b"_audio_guidance_rescale", "_audio_guidance_scale", b"_audio_guidance_scale", "_audio_modality_scale", b"_audio_modality_scale", "_audio_stg_scale", b"_audio_stg_scale", "_boundary_ratio", b"_boundary_ratio", "_cache_salt", b"_cache_salt", "_cfg_normalize", b"_cfg_normalize", "_flow_shift", b"_flow_shift", "_fps", b"_fps", "_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_guidance_scale_2", b"_guidance_scale_2", "_height", b"_height", "_img_cfg_scale", b"_img_cfg_scale", "_include_logprob_normalizer", b"_include_logprob_normalizer", "_layers", b"_layers", "_logprobs", b"_logprobs", "_lora_scale", b"_lora_scale", "_mask_image", b"_mask_image", "_max_sequence_length", b"_max_sequence_length", "_max_tokens", b"_max_tokens", "_metadata", b"_metadata", "_modality_scale", b"_modality_scale", "_negative_prompt", b"_negative_prompt", "_noise_level", b"_noise_level", "_num_frames", b"_num_frames", "_num_inference_steps", b"_num_inference_steps", "_num_outputs_per_prompt", b"_num_outputs_per_prompt", "_output_type", b"_output_type", "_preview_every", b"_preview_every", "_priority", b"_priority", "_progress", b"_progress", "_prompt", b"_prompt", "_resolution", b"_resolution", "_return_kv", b"_return_kv", "_return_trajectory_decoded", b"_return_trajectory_decoded", "_return_trajectory_latents", b"_return_trajectory_latents", "_sde_type", b"_sde_type", "_sde_window_size", b"_sde_window_size", "_seed", b"_seed", "_share_initial_noise", b"_share_initial_noise", "_solver", b"_solver", "_start_step", b"_start_step", "_stg_scale", b"_stg_scale", "_stop_step", b"_stop_step", "_strength", b"_strength", "_tag", b"_tag", "_tail_steps", b"_tail_steps", "_temperature", b"_temperature", "_text_logprobs", b"_text_logprobs", "_think", b"_think", "_timeout", b"_timeout", "_true_cfg_scale", b"_true_cfg_scale", "_use_en_prompt", b"_use_en_prompt", "_width", b"_width", "adapter", b"adapter", "adapter_version", b"adapter_version", "audio_guidance_rescale", b"audio_guidance_rescale", "audio_guidance_scale", b"audio_guidance_scale", "audio_latents", b"audio_latents", "audio_modality_scale", b"audio_modality_scale", "audio_prompt_embeds", b"audio_prompt_embeds", "audio_stg_scale", b"audio_stg_scale", "boundary_ratio", b"boundary_ratio", "cache_salt", b"cache_salt", "cfg_normalize", b"cfg_normalize", "extra_args", b"extra_args", "flow_shift", b"flow_shift", "fps", b"fps", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "guidance_scale_2", b"guidance_scale_2", "height", b"height", "img_cfg_scale", b"img_cfg_scale", "include_logprob_normalizer", b"include_logprob_normalizer", "latents", b"latents", "layers", b"layers", "logprobs", b"logprobs", "lora_scale", b"lora_scale", "mask_image", b"mask_image", "max_sequence_length", b"max_sequence_length", "max_tokens", b"max_tokens", "metadata", b"metadata", "modality_scale", b"modality_scale", "negative_audio_prompt_embeds", b"negative_audio_prompt_embeds", "negative_pooled_prompt_embeds", b"negative_pooled_prompt_embeds", "negative_prompt", b"negative_prompt", "negative_prompt_embeds", b"negative_prompt_embeds", "negative_prompt_embeds_mask", b"negative_prompt_embeds_mask", "noise_level", b"noise_level", "num_frames", b"num_frames", "num_inference_steps", b"num_inference_steps", "num_outputs_per_prompt", b"num_outputs_per_prompt", "output_type", b"output_type", "past_key_values", b"past_key_values", "pooled_prompt_embeds", b"pooled_prompt_embeds", "preview_every", b"preview_every", "priority", b"priority", "progress", b"progress", "prompt", b"prompt", "prompt_embeds", b"prompt_embeds", "prompt_embeds_mask", b"prompt_embeds_mask", "resolution", b"resolution", "return_kv", b"return_kv", "return_trajectory_decoded", b"return_trajectory_decoded", "return_trajectory_latents", b"return_trajectory_latents", "sde_type", b"sde_type", "sde_window_size", b"sde_window_size", "seed", b"seed", "share_initial_noise", b"share_initial_noise", "solver", b"solver", "start_step", b"start_step", "stg_scale", b"stg_scale", "stop_step", b"stop_step", "strength", b"strength", "tag", b"tag", "tail_steps", b"tail_steps", "temperature", b"temperature", "text_logprobs", b"text_logprobs", "think", b"think", "timeout", b"timeout", "true_cfg_scale", b"true_cfg_scale", "use_en_prompt", b"use_en_prompt", "width", b"width"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "_adapter_version", b"_adapter_version", "_audio_guidance_rescale", b"_audio_guidance_rescale", "_audio_guidance_scale", b"_audio_guidance_scale", "_audio_modality_scale", b"_audio_modality_scale", "_audio_stg_scale", b"_audio_stg_scale", "_boundary_ratio", b"_boundary_ratio", "_cache_salt", b"_cache_salt", "_cfg_normalize", b"_cfg_normalize", "_flow_shift", b"_flow_shift", "_fps", b"_fps", "_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_guidance_scale_2", b"_guidance_scale_2", "_height", b"_height", "_img_cfg_scale", b"_img_cfg_scale", "_include_logprob_normalizer", b"_include_logprob_normalizer", "_layers", b"_layers", "_logprobs", b"_logprobs", "_lora_scale", b"_lora_scale", "_mask_image", b"_mask_image", "_max_sequence_length", b"_max_sequence_length", "_max_tokens", b"_max_tokens", "_metadata", b"_metadata", "_modality_scale", b"_modality_scale", "_negative_prompt", b"_negative_prompt", "_noise_level", b"_noise_level", "_num_frames", b"_num_frames", "_num_inference_steps", b"_num_inference_steps", "_num_outputs_per_prompt", b"_num_outputs_per_prompt", "_output_type", b"_output_type", "_preview_every", b"_preview_every", "_priority", b"_priority", "_progress", b"_progress", "_prompt", b"_prompt", "_resolution", b"_resolution", "_return_kv", b"_return_kv", "_return_trajectory_decoded", b"_return_trajectory_decoded", "_return_trajectory_latents", b"_return_trajectory_latents", "_sde_type", b"_sde_type", "_sde_window_size", b"_sde_window_size", "_seed", b"_seed", "_share_initial_noise", b"_share_initial_noise", "_solver", b"_solver", "_start_step", b"_start_step", "_stg_scale", b"_stg_scale", "_stop_step", b"_stop_step", "_strength", b"_strength", "_tag", b"_tag", "_tail_steps", b"_tail_steps", "_temperature", b"_temperature", "_text_logprobs", b"_text_logprobs", "_think", b"_think", "_timeout", b"_timeout", "_true_cfg_scale", b"_true_cfg_scale", "_use_en_prompt", b"_use_en_prompt", "_width", b"_width", "adapter", b"adapter", "adapter_version", b"adapter_version", "adapter_versions", b"adapter_versions", "adapters", b"adapters", "audio_guidance_rescale", b"audio_guidance_rescale", "audio_guidance_scale", b"audio_guidance_scale", "audio_latents", b"audio_latents", "audio_modality_scale", b"audio_modality_scale", "audio_prompt_embeds", b"audio_prompt_embeds", "audio_stg_scale", b"audio_stg_scale", "boundary_ratio", b"boundary_ratio", "cache_salt", b"cache_salt", "cfg_normalize", b"cfg_normalize", "extra_args", b"extra_args", "flow_shift", b"flow_shift", "fps", b"fps", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "guidance_scale_2", b"guidance_scale_2", "height", b"height", "image", b"image", "img_cfg_scale", b"img_cfg_scale", "include_logprob_normalizer", b"include_logprob_normalizer", "latents", b"latents", "layers", b"layers", "logprobs", b"logprobs", "lora_scale", b"lora_scale", "lora_scales", b"lora_scales", "mask_image", b"mask_image", "max_sequence_length", b"max_sequence_length", "max_tokens", b"max_tokens", "metadata", b"metadata", "modalities", b"modalities", "modality_scale", b"modality_scale", "negative_audio_prompt_embeds", b"negative_audio_prompt_embeds", "negative_pooled_prompt_embeds", b"negative_pooled_prompt_embeds", "negative_prompt", b"negative_prompt", "negative_prompt_embeds", b"negative_prompt_embeds", "negative_prompt_embeds_mask", b"negative_prompt_embeds_mask", "negative_prompt_ids", b"negative_prompt_ids", "negative_prompt_mask", b"negative_prompt_mask", "negative_t5_prompt_ids", b"negative_t5_prompt_ids", "noise_level", b"noise_level", "num_frames", b"num_frames", "num_inference_steps", b"num_inference_steps", "num_outputs_per_prompt", b"num_outputs_per_prompt", "output_type", b"output_type", "outputs", b"outputs", "past_key_values", b"past_key_values", "pooled_prompt_embeds", b"pooled_prompt_embeds", "preview_every", b"preview_every", "priority", b"priority", "progress", b"progress", "prompt", b"prompt", "prompt_embeds", b"prompt_embeds", "prompt_embeds_mask", b"prompt_embeds_mask", "prompt_ids", b"prompt_ids", "prompt_mask", b"prompt_mask", "prompt_token_ids", b"prompt_token_ids", "resolution", b"resolution", "return_kv", b"return_kv", "return_trajectory_decoded", b"return_trajectory_decoded", "return_trajectory_latents", b"return_trajectory_latents", "sde_branches", b"sde_branches", "sde_steps", b"sde_steps", "sde_type", b"sde_type", "sde_window_range", b"sde_window_range", "sde_window_size", b"sde_window_size", "seed", b"seed", "seeds", b"seeds", "share_initial_noise", b"share_initial_noise", "sigmas", b"sigmas", "solver", b"solver", "spatio_temporal_guidance_blocks", b"spatio_temporal_guidance_blocks", "start_step", b"start_step", "stg_scale", b"stg_scale", "stop_step", b"stop_step", "strength", b"strength", "t5_prompt_ids", b"t5_prompt_ids", "tag", b"tag", "tail_steps", b"tail_steps", "temperature", b"temperature", "text_logprobs", b"text_logprobs", "think", b"think", "timeout", b"timeout", "true_cfg_scale", b"true_cfg_scale", "use_en_prompt", b"use_en_prompt", "width", b"width"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter", b"_adapter"]) -> typing.Literal["adapter"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_version", b"_adapter_version"]) -> typing.Literal["adapter_version"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_audio_guidance_rescale", b"_audio_guidance_rescale"]) -> typing.Literal["audio_guidance_rescale"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_audio_guidance_scale", b"_audio_guidance_scale"]) -> typing.Literal["audio_guidance_scale"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_audio_modality_scale", b"_audio_modality_scale"]) -> typing.Literal["audio_modality_scale"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_audio_stg_scale", b"_audio_stg_scale"]) -> typing.Literal["audio_stg_scale"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_boundary_ratio", b"_boundary_ratio"]) -> typing.Literal["boundary_ratio"] | None: ...
     @typing.overload
@@ -421,6 +482,8 @@ class Request(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_flow_shift", b"_flow_shift"]) -> typing.Literal["flow_shift"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_fps", b"_fps"]) -> typing.Literal["fps"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_guidance_rescale", b"_guidance_rescale"]) -> typing.Literal["guidance_rescale"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_guidance_scale", b"_guidance_scale"]) -> typing.Literal["guidance_scale"] | None: ...
     @typing.overload
@@ -445,6 +508,8 @@ class Request(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_metadata", b"_metadata"]) -> typing.Literal["metadata"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_modality_scale", b"_modality_scale"]) -> typing.Literal["modality_scale"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_negative_prompt", b"_negative_prompt"]) -> typing.Literal["negative_prompt"] | None: ...
     @typing.overload
@@ -485,6 +550,8 @@ class Request(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_solver", b"_solver"]) -> typing.Literal["solver"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_start_step", b"_start_step"]) -> typing.Literal["start_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_stg_scale", b"_stg_scale"]) -> typing.Literal["stg_scale"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_stop_step", b"_stop_step"]) -> typing.Literal["stop_step"] | None: ...
     @typing.overload

@@ -116,6 +116,8 @@ class Capabilities(google.protobuf.message.Message):
     DETERMINISTIC_FIELD_NUMBER: builtins.int
     SERVER_DEFAULTS_FIELD_NUMBER: builtins.int
     SCHEDULER_SHIFT_FIELD_NUMBER: builtins.int
+    AUDIO_FIELD_NUMBER: builtins.int
+    BLOCKS_FIELD_NUMBER: builtins.int
     SAMPLED_FINGERPRINT_FIELD_NUMBER: builtins.int
     THINKER_SAMPLED_FINGERPRINT_FIELD_NUMBER: builtins.int
     EARLIER_SAMPLED_FINGERPRINTS_FIELD_NUMBER: builtins.int
@@ -158,6 +160,8 @@ class Capabilities(google.protobuf.message.Message):
     """The denoisers' --deterministic."""
     scheduler_shift: builtins.float
     """Set if the checkpoint has the solver "unipc": the flow_shift in its config. By default, the authors' shift runs."""
+    blocks: builtins.int
+    """The transformer's blocks, for a model whose requests may name some."""
     sampled_fingerprint: builtins.str
     """What the state folders, batch folders, KV caches and PNGs of flowtick 0.1 hold as the model's fingerprint. It covers
     every file in the checkpoint's folder, and large ones only in samples. Use it only to recognise such files.
@@ -216,6 +220,10 @@ class Capabilities(google.protobuf.message.Message):
         """What the gateway's --default flags set. `defaults` holds these values too."""
 
     @property
+    def audio(self) -> global___Audio:
+        """Set if a clip has sound."""
+
+    @property
     def earlier_sampled_fingerprints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The sampled fingerprints that the folder had before files that are never loaded were added to it."""
 
@@ -257,13 +265,15 @@ class Capabilities(google.protobuf.message.Message):
         deterministic: builtins.bool = ...,
         server_defaults: flowtick.v1.request_pb2.Request | None = ...,
         scheduler_shift: builtins.float = ...,
+        audio: global___Audio | None = ...,
+        blocks: builtins.int = ...,
         sampled_fingerprint: builtins.str = ...,
         thinker_sampled_fingerprint: builtins.str = ...,
         earlier_sampled_fingerprints: collections.abc.Iterable[builtins.str] | None = ...,
         thinker_earlier_sampled_fingerprints: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "defaults", b"defaults", "frames", b"frames", "guidance", b"guidance", "input_images", b"input_images", "numerics", b"numerics", "server_defaults", b"server_defaults", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "channels_first", b"channels_first", "conditioning", b"conditioning", "defaults", b"defaults", "description", b"description", "deterministic", b"deterministic", "dtype", b"dtype", "earlier_sampled_fingerprints", b"earlier_sampled_fingerprints", "embedding_width", b"embedding_width", "fingerprint", b"fingerprint", "frames", b"frames", "guidance", b"guidance", "idle_up_to", b"idle_up_to", "input_images", b"input_images", "latent_channels", b"latent_channels", "latent_stride", b"latent_stride", "limits", b"limits", "max_sequence_length", b"max_sequence_length", "max_side", b"max_side", "methods", b"methods", "modalities", b"modalities", "model", b"model", "numerics", b"numerics", "parameters", b"parameters", "picture_channels", b"picture_channels", "pipeline", b"pipeline", "remedies", b"remedies", "sampled_fingerprint", b"sampled_fingerprint", "scheduler_shift", b"scheduler_shift", "server_defaults", b"server_defaults", "size_multiple", b"size_multiple", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids", "thinker_earlier_sampled_fingerprints", b"thinker_earlier_sampled_fingerprints", "thinker_fingerprint", b"thinker_fingerprint", "thinker_sampled_fingerprint", b"thinker_sampled_fingerprint", "uncounted_rows", b"uncounted_rows", "uses_encoder", b"uses_encoder", "vae_tile_above", b"vae_tile_above"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "audio", b"audio", "defaults", b"defaults", "frames", b"frames", "guidance", b"guidance", "input_images", b"input_images", "numerics", b"numerics", "server_defaults", b"server_defaults", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids", "audio", b"audio", "blocks", b"blocks", "channels_first", b"channels_first", "conditioning", b"conditioning", "defaults", b"defaults", "description", b"description", "deterministic", b"deterministic", "dtype", b"dtype", "earlier_sampled_fingerprints", b"earlier_sampled_fingerprints", "embedding_width", b"embedding_width", "fingerprint", b"fingerprint", "frames", b"frames", "guidance", b"guidance", "idle_up_to", b"idle_up_to", "input_images", b"input_images", "latent_channels", b"latent_channels", "latent_stride", b"latent_stride", "limits", b"limits", "max_sequence_length", b"max_sequence_length", "max_side", b"max_side", "methods", b"methods", "modalities", b"modalities", "model", b"model", "numerics", b"numerics", "parameters", b"parameters", "picture_channels", b"picture_channels", "pipeline", b"pipeline", "remedies", b"remedies", "sampled_fingerprint", b"sampled_fingerprint", "scheduler_shift", b"scheduler_shift", "server_defaults", b"server_defaults", "size_multiple", b"size_multiple", "supports_pre_tokenized_prompt_ids", b"supports_pre_tokenized_prompt_ids", "thinker_earlier_sampled_fingerprints", b"thinker_earlier_sampled_fingerprints", "thinker_fingerprint", b"thinker_fingerprint", "thinker_sampled_fingerprint", b"thinker_sampled_fingerprint", "uncounted_rows", b"uncounted_rows", "uses_encoder", b"uses_encoder", "vae_tile_above", b"vae_tile_above"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_supports_pre_tokenized_prompt_ids", b"_supports_pre_tokenized_prompt_ids"]) -> typing.Literal["supports_pre_tokenized_prompt_ids"] | None: ...
 
 global___Capabilities = Capabilities
@@ -430,6 +440,35 @@ class Frames(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["count", b"count", "hidden", b"hidden", "most", b"most", "stride", b"stride"]) -> None: ...
 
 global___Frames = Frames
+
+@typing.final
+class Audio(google.protobuf.message.Message):
+    """A clip of s seconds has audio latents of [latent_channels, round(s * latents_per_second), latent_bins]."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SAMPLE_RATE_FIELD_NUMBER: builtins.int
+    CHANNELS_FIELD_NUMBER: builtins.int
+    LATENTS_PER_SECOND_FIELD_NUMBER: builtins.int
+    LATENT_CHANNELS_FIELD_NUMBER: builtins.int
+    LATENT_BINS_FIELD_NUMBER: builtins.int
+    sample_rate: builtins.int
+    channels: builtins.int
+    latents_per_second: builtins.float
+    latent_channels: builtins.int
+    latent_bins: builtins.int
+    def __init__(
+        self,
+        *,
+        sample_rate: builtins.int = ...,
+        channels: builtins.int = ...,
+        latents_per_second: builtins.float = ...,
+        latent_channels: builtins.int = ...,
+        latent_bins: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["channels", b"channels", "latent_bins", b"latent_bins", "latent_channels", b"latent_channels", "latents_per_second", b"latents_per_second", "sample_rate", b"sample_rate"]) -> None: ...
+
+global___Audio = Audio
 
 @typing.final
 class InputImages(google.protobuf.message.Message):

@@ -34,6 +34,7 @@ def check(request: pb.Request, capabilities: pb.Capabilities, limits: Limits) ->
         raise invalid("latents", f"holds {len(latents)} samples; {remedy}")
     request.num_outputs_per_prompt = len(latents)
     request.latents.CopyFrom(tensors.encode(latents.astype(np.float32, copy=False)))
+    sampling.check_audio_latents(request, capabilities)
     sampling.check_result_size("decode", request, capabilities, limits)
 
 

@@ -10,6 +10,7 @@ from flowtick import v1 as pb
 from flowtick.errors import invalid, quote
 from flowtick.options import Limits
 from flowtick.protocol.parameters import (
+    AUDIO,
     FIELDS,
     OUTPUTS,
     PLURALS,
@@ -160,6 +161,11 @@ def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Lim
         "fps": (1, _MOST_FPS, ""),
         "boundary_ratio": (0, 1, ""),
         "guidance_scale_2": (0, _LARGEST_SCALE, ""),
+        **dict.fromkeys(("guidance_rescale", "audio_guidance_rescale"), (0, 1, "")),
+        **dict.fromkeys(
+            ("audio_guidance_scale", "stg_scale", "audio_stg_scale", "modality_scale", "audio_modality_scale"),
+            (0, _LARGEST_SCALE, ""),
+        ),
         "preview_every": (1, math.inf, ""),
         "timeout": (1e-9, _YEAR, ""),
         "lora_scale": (-_LARGEST_SCALE, _LARGEST_SCALE, ""),
@@ -169,12 +175,18 @@ def check_ranges(request: pb.Request, capabilities: pb.Capabilities, limits: Lim
     }
     latent = ("latent",) if capabilities.latent_channels else ()
     clip = ("mp4",) if "fps" in capabilities.parameters else ()
+    audio = (AUDIO,) if capabilities.HasField("audio") else ()
+    for block in request.spatio_temporal_guidance_blocks:
+        if not 0 <= block < capabilities.blocks:
+            raise invalid(
+                "spatio_temporal_guidance_blocks", f"must each be from 0 to {capabilities.blocks - 1}, not {block}"
+            )
     own_solver = ("unipc",) if capabilities.scheduler_shift else ()
     choices = {
         "sde_type": SDE_TYPES,
         "output_type": ("png", "jpeg", "webp", "pil", "np", *latent, *clip),
         "solver": (*SOLVERS, *own_solver),
-        "outputs": (*OUTPUTS, *conditioning_names(capabilities)),
+        "outputs": (*OUTPUTS, *audio, *conditioning_names(capabilities)),
     }
     for field, value in request.ListFields():
         name = field.name

@@ -18,7 +18,7 @@ def resolve(asked: pb.Request, job: pb.Job, capabilities: pb.Capabilities) -> tu
         request.guidance_scale_2 = request.guidance_scale
     if request.guidance_scale_2 > rule.above:  # the second transformer may be guided alone
         request.guidance_scale = max(request.guidance_scale, rule.above)
-    elif getattr(request, rule.scale) <= rule.above:
+    elif max(getattr(request, rule.scale), request.audio_guidance_scale) <= rule.above:
         _drop_negative(job, text_too=declared)
         if has_negative(asked):
             return False, [f"the negative prompt has no effect unless {rule.scale} is above {rule.above:g}"]

@@ -34,14 +34,21 @@ def check(asked: pb.Request, job: pb.Job, capabilities: pb.Capabilities, limits:
         prefix = side.removesuffix("prompt")
         _check_t5_ids(prefix, form, asked, capabilities, limits)
         pooled = f"{prefix}pooled_prompt_embeds"
-        if pooled in present and not form.endswith("_embeds"):
-            raise invalid(pooled, f"goes with {side}_embeds; give that too, or leave it out")
+        of_audio = f"{prefix}audio_prompt_embeds"
+        for name in (pooled, of_audio):
+            if name in present and not form.endswith("_embeds"):
+                raise invalid(name, f"goes with {side}_embeds; give that too, or leave it out")
         if form.endswith("_embeds"):
             embeds = _embeddings(form, asked, capabilities, job.request.max_sequence_length)
             job.conditioning[form].CopyFrom(tensors.encode(embeds))
             if pooled in capabilities.parameters:
                 width = capabilities.conditioning["pooled_prompt_embeds"]
                 job.conditioning[pooled].CopyFrom(tensors.encode(_pooled(pooled, asked, width)))
+            if of_audio in capabilities.parameters:
+                width = capabilities.conditioning["audio_prompt_embeds"]
+                job.conditioning[of_audio].CopyFrom(
+                    tensors.encode(_for_audio(of_audio, form, asked, embeds.shape[1], width))
+                )
         elif form:
             _check_tokens_or_text(form, getattr(asked, f"{side}_mask"), asked, limits)
     if len(asked.cache_salt.encode()) > _MAX_SALT_BYTES:
@@ -89,6 +96,17 @@ def _pooled(name: str, asked: pb.Request, width: int) -> np.ndarray:
     if pooled.shape not in ((width,), (1, width)):
         raise invalid(name, f"has shape {list(pooled.shape)}; give one prompt's, as [{width}] or [1, {width}]")
     return pooled.reshape(1, width)
+
+
+def _for_audio(name: str, form: str, asked: pb.Request, kept: int, width: int) -> np.ndarray:
+    """[1, kept, D]. The prompt's mask holds for these rows too."""
+    if name not in given(asked):
+        raise invalid(name, "is missing; this model needs it beside the embeddings, and encode returns it")
+    embeds = finite_floats(name, getattr(asked, name))
+    rows = getattr(asked, form).shape[-2]
+    if embeds.shape not in ((rows, width), (1, rows, width)):
+        raise invalid(name, f"has shape {list(embeds.shape)}; give as many rows as {form} has, as [1, {rows}, {width}]")
+    return embeds.reshape(1, rows, width)[:, :kept]
 
 
 def _embeddings(name: str, asked: pb.Request, capabilities: pb.Capabilities, longest: int) -> np.ndarray:

@@ -69,7 +69,30 @@ def check(method: str, request: pb.Request, capabilities: pb.Capabilities, limit
         _check_latents(request, shape)
     elif request.start_step:
         raise invalid("start_step", "resumes a run; give the `latents` that it stopped with")
+    if (
+        request.HasField("latents")
+        and "audio_latents" in capabilities.parameters
+        and not request.HasField("audio_latents")
+    ):
+        raise invalid("audio_latents", "is missing; a state has the sound's latents too, so give both or neither")
+    check_audio_latents(request, capabilities)
     check_result_size(method, request, capabilities, limits)
+
+
+def check_audio_latents(request: pb.Request, capabilities: pb.Capabilities) -> None:
+    if not request.HasField("audio_latents"):
+        return
+    if not request.HasField("latents"):
+        raise invalid("latents", "is missing beside audio_latents; a state has both, so give both or neither")
+    latents = finite_floats("audio_latents", request.audio_latents)
+    shape = request.latents.shape[0], *parameters.audio_shape(capabilities, request)
+    if latents.shape != shape:
+        clip = f"{request.num_frames} frames at {request.fps} a second"
+        raise invalid(
+            "audio_latents", f"has shape {list(latents.shape)}; beside these latents, {clip} take {list(shape)}"
+        )
+    _check_shared(request, latents)
+    request.audio_latents.CopyFrom(tensors.encode(latents.astype(np.float32, copy=False)))
 
 
 def check_seeds(asked: pb.Request) -> None:
@@ -106,6 +129,9 @@ def check_size(request: pb.Request, capabilities: pb.Capabilities, limits: Limit
         )
     if capabilities.HasField("frames"):
         _check_frames(request, capabilities.frames, limits)
+    if capabilities.HasField("audio") and not parameters.audio_shape(capabilities, request)[1]:
+        problem = f"{request.num_frames} frame(s) at {request.fps} a second are too short to have a sound"
+        raise invalid("num_frames", f"{problem}; give more frames, or a lower fps")
     lossy.check_size(request.output_type, request.height, request.width)
     if request.output_type == "mp4":
         mp4.check_size(request.height, request.width)
@@ -138,6 +164,8 @@ def check_schedule(request: pb.Request) -> None:
         raise invalid("start_step", f"strength leaves out the steps before {skipped}; give at least that")
     if skipped and skipped >= stop:
         raise invalid("stop_step", f"strength leaves out the steps before {skipped}; give more than that")
+    if stop < steps and parameters.AUDIO in request.outputs:
+        raise invalid("outputs", "names audio, which stop_step leaves as noise; leave it out")
     if stop < steps and "pixels" in request.outputs:
         remedy = "leave it out, or give return_trajectory_decoded=True to see the noisy states"
         raise invalid("outputs", f"names pixels, which stop_step leaves as noise; {remedy}")
@@ -158,17 +186,23 @@ def _check_latents(request: pb.Request, shape: tuple[int, ...]) -> None:
             f"has shape {list(latents.shape)}; {outputs} output(s) of {request.width}×{request.height} "
             f"take latents of [{outputs} or 1, {', '.join(map(str, shape))}]",
         )
-    if request.share_initial_noise and not (latents == latents[:1]).all():
-        raise invalid("share_initial_noise", "the outputs' latents differ; give one set of latents, or leave this out")
-    if request.sde_branches and len(latents) > 1:
-        roots = latents.reshape(-1, math.prod(request.sde_branches), *shape)
-        if not (roots == roots[:, :1]).all():
-            raise invalid("sde_branches", "the latents of one root's leaves differ; repeat each root's for its leaves")
+    _check_shared(request, latents)
     request.latents.CopyFrom(tensors.encode(latents.astype(np.float32, copy=False)))
 
 
+def _check_shared(request: pb.Request, latents: np.ndarray) -> None:
+    if request.share_initial_noise and not (latents == latents[:1]).all():
+        raise invalid("share_initial_noise", "the outputs' latents differ; give one set of latents, or leave this out")
+    if request.sde_branches and len(latents) > 1:
+        roots = latents.reshape(-1, math.prod(request.sde_branches), *latents.shape[1:])
+        if not (roots == roots[:, :1]).all():
+            raise invalid("sde_branches", "the latents of one root's leaves differ; repeat each root's for its leaves")
+
+
 def check_result_size(method: str, request: pb.Request, capabilities: pb.Capabilities, limits: Limits) -> None:
-    latent_bytes = 4 * math.prod(latent_shape(capabilities, request))
+    latent_bytes = 4 * (
+        math.prod(latent_shape(capabilities, request)) + math.prod(parameters.audio_shape(capabilities, request))
+    )
     image_bytes = math.prod(parameters.pixel_shape(capabilities, request))
     states = stop_step(request) - start_step(request) + 1
     steps = len(parameters.window(request))
@@ -183,6 +217,8 @@ def check_result_size(method: str, request: pb.Request, capabilities: pb.Capabil
         "trajectory_decoded": image_bytes * states,
     }
     sizes = {name: each.get(name, 0) * request.num_outputs_per_prompt for name in wanted(request, method)}
+    if parameters.wants_audio(capabilities, request, method):
+        sizes[parameters.AUDIO] = parameters.audio_bytes(capabilities, request) * request.num_outputs_per_prompt
     if (total := sum(sizes.values())) > limits.max_result_bytes:
         largest = max(sizes, key=lambda name: sizes[name])
         raise invalid(

@@ -13,6 +13,7 @@ from denoise_svc import files
 from flowtick import training
 from flowtick.models.sensenova import SenseNovaModel
 from flowtick.protocol.parameters import NEGATIVE, TABLE, Role, conditioning_names
+from flowtick.sde import part_name
 from tests.data.sensenova.token_head import write_u1
 from tests.support.checks import assert_same_bits, grey_levels_apart, refused
 from tests.support.families import FAMILIES, Served, random_image
@@ -36,10 +37,20 @@ def served(any_served):
     return any_served
 
 
+def states(result, name):
+    """[B, steps, ...]. With sound, a state is a vector of both parts."""
+    parts = [result.tensors[key] for key in (name, part_name(name, "audio")) if key in result.tensors]
+    return parts[0] if len(parts) == 1 else np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], 2)
+
+
+def final_latents(result):
+    return {name: result.tensors[name] for name in ("latents", "audio_latents") if name in result.tensors}
+
+
 def assert_matches(result, expected):
     gaps = result.all_next_latents is not None
-    before = result.all_latents if gaps else result.all_latents[:, :-1]
-    after = result.all_next_latents if gaps else result.all_latents[:, 1:]
+    before = states(result, "all_latents")[:, : None if gaps else -1]
+    after = states(result, "all_next_latents") if gaps else states(result, "all_latents")[:, 1:]
     assert result.sde_steps == expected["window"]
     np.testing.assert_allclose(result.sigmas, expected["sigmas"], atol=1e-7, rtol=0)
     np.testing.assert_allclose(before, expected["before"], atol=1e-4, rtol=0, strict=True)
@@ -56,6 +67,10 @@ def test_generate_is_within_one_grey_level_of_the_stock_pipeline(any_served):
         generators = [torch.Generator().manual_seed(seed) for seed in reference.group_seeds(3, 2)]
         expected = [stock_rollout.generate(served.stock, **keywords | steps, generator=one) for one in generators]
         assert grey_levels_apart(result.pixels, np.stack(expected)) <= 1 < result.pixels.std()
+        if served.local.capabilities.HasField("audio"):
+            np.testing.assert_allclose(
+                result.audio, served.stock.sounds[-2:], atol=1e-3 * result.audio.std(), strict=True
+            )
 
 
 def test_a_rollout_is_the_stock_pipeline_with_its_euler_step_replaced(any_served):
@@ -77,7 +92,7 @@ def test_a_tree_with_a_short_tail_equals_its_leaves_computed_whole_in_one_call_f
     expected = stock_rollout.rollout(served.stock, **keywords, seed=0, num_outputs_per_prompt=4)
     assert_matches(result, expected)
     for name in ("means", "stds", "velocities"):
-        np.testing.assert_allclose(result.tensors[f"all_{name}"], expected[name], atol=1e-4, rtol=0, strict=True)
+        np.testing.assert_allclose(states(result, f"all_{name}"), expected[name], atol=1e-4, rtol=0, strict=True)
 
 
 def test_alone_and_in_a_crowd_are_the_same_bits(served):
@@ -107,7 +122,7 @@ def test_two_halves_from_embeddings_are_the_same_bits_as_the_whole_from_text(ser
     assert all(np.array_equal(array, whole.tensors[name]) for name, array in encoded.tensors.items())
     keywords = {name: value for name, value in served.guided.items() if TABLE[name].role is not Role.TEXT} | embeds
     first = local.generate(**keywords, **same, stop_step=2, solver="euler")
-    assert_same_bits(local.rollout(**keywords, **same, sde_steps=[3], latents=first.latents, start_step=2), whole)
+    assert_same_bits(local.rollout(**keywords, **same, sde_steps=[3], **final_latents(first), start_step=2), whole)
 
 
 def test_a_lora_equals_pefts_and_the_kits_drift_is_under_1e_5(served):
@@ -307,6 +322,9 @@ def test_every_advertised_field_changes_the_result(any_served):
     base = any_served.guided | {"seed": 0, "num_inference_steps": 3, "sde_steps": [1]}
     made = local.rollout(**base, return_trajectory_latents=True)
     latents, side = made.trajectory_latents[:, 0] * 0.5, served.size_multiple
+    start = {"latents": 2 * latents}
+    if served.HasField("audio"):
+        start["audio_latents"] = made.tensors["trajectory_audio_latents"][:, 0]
     drawn = {"sde_steps": None, "sde_window_size": 1, "sde_window_range": (0, 2)}
     # The field's new value, and what it needs beside it.
     changes = {
@@ -332,8 +350,9 @@ def test_every_advertised_field_changes_the_result(any_served):
         "logprobs": (False, {}),
         "include_logprob_normalizer": (False, {}),
         "outputs": (["pixels"], {}),
-        "latents": (latents, {}),
-        "start_step": (1, {"latents": latents}),
+        "latents": (latents, start),
+        "audio_latents": (start.get("audio_latents", 0) * 0.5, start),
+        "start_step": (1, start),
         "stop_step": (2, {}),
         "return_trajectory_latents": (True, {}),
         "return_trajectory_decoded": (True, {}),

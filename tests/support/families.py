@@ -24,6 +24,7 @@ from tests.support.local import Local
 from tests.support.sensenova_cases import MODEL
 from tools import authors, random_model
 from tools import random_families as made
+from tools.random_ltx2 import ltx2
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,20 @@ def random_image(width, height, seed=0, mode="RGB"):
 EDIT = {"height": 32, "width": 48, "image": [random_image(50, 26), random_image(40, 43)]}
 CLIP = SMALL | {"width": 32, "num_frames": 5}
 ANIMATED = CLIP | {"image": random_image(50, 26)}
+# By default, all of LTX-2's guidance is on.
+NO_LTX_GUIDANCE = NO_CFG | {"stg_scale": 0.0, "modality_scale": 1.0}
+NO_LTX_GUIDANCE |= {f"audio_{name}": scale for name, scale in NO_LTX_GUIDANCE.items()}
+LTX_CHANGES = {
+    **{
+        side + name: (0.3, {})
+        for side in ("", "audio_")
+        for name in ("stg_scale", "modality_scale", "guidance_rescale")
+    },
+    "audio_guidance_scale": (2.0, {}),
+    "spatio_temporal_guidance_blocks": ([0], {}),
+    "max_sequence_length": (2, {}),
+    "fps": (8, {}),
+}
 FAMILIES = {
     "qwen_image": Family(
         partial(_once, "qwen_image", partial(random_model.write, layers=2, heads=2, head_dim=10, vae_dim=4)),
@@ -113,6 +128,16 @@ FAMILIES = {
     ),
     "flux2 klein base": Family(_of(made.flux2_klein), SMALL, {"guidance_scale": 3.0}, NO_CFG),
     "flux2 klein": Family(_of(made.flux2_klein, distilled=True), SMALL, None, variant=True),
+    "flux2 dev editing": Family(
+        _of(made.flux2),
+        SMALL | {"max_sequence_length": 160, "image": [random_image(50, 26), random_image(21, 23)]},
+        None,
+    ),
+    "flux2 dev": Family(
+        _of(made.flux2), SMALL | {"max_sequence_length": 160, "guidance_scale": 2.0}, None, variant=True
+    ),
+    "krea2": Family(_of(made.krea2), SMALL | {"height": 32, "width": 48}, CFG, {"guidance_scale": 0.0}),
+    "krea2 turbo": Family(_of(made.krea2, distilled=True), SMALL | {"height": 32, "width": 48}, CFG, variant=True),
     "z_image": Family(_of(made.z_image), SMALL, CFG, {"guidance_scale": 0.0}),
     "z_image turbo": Family(_of(made.z_image, turbo=True), SMALL, CFG, variant=True),
     "wan 2.2 a14b": Family(
@@ -140,6 +165,11 @@ FAMILIES = {
     ),
     "wan 2.1": Family(_of(made.wan), CLIP, CFG, NO_CFG, variant=True),
     "wan 2.1 with euler": Family(_of(made.wan, unipc=False), CLIP | {"num_frames": 1}, CFG, NO_CFG, variant=True),
+    "ltx 2.3 from an image": Family(_of(ltx2), ANIMATED, CFG, NO_LTX_GUIDANCE, changes=LTX_CHANGES),
+    "ltx 2.3": Family(_of(ltx2), CLIP, CFG, NO_LTX_GUIDANCE, variant=True, changes=LTX_CHANGES),
+    "ltx 2": Family(
+        _of(ltx2, later=False), CLIP | {"fps": 16}, CFG, NO_LTX_GUIDANCE, variant=True, changes=LTX_CHANGES
+    ),
     "a user's own": Family(_of(made.aura_flow), SMALL, CFG, NO_CFG, "examples.custom_model:AuraFlow"),
 }
 
@@ -197,15 +227,16 @@ def load_stock(folder):
     given = dict.fromkeys(() if (folder / "tokenizer_3").exists() else ("text_encoder_3", "tokenizer_3"))
     index = json.loads((folder / "model_index.json").read_text())
     kind = getattr(diffusers, index["_class_name"])
-    if "processor" in index:
+    has_processor = all(index.get("processor", [None]))
+    if has_processor:
         given["processor"] = made.processor(getattr(transformers, index["processor"][1]), folder / "processor")
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **given)
     pipeline.set_progress_bar_config(disable=True)
-    if "processor" in index and (folder / "flowtick.json").exists():
+    if has_processor and (folder / "flowtick.json").exists():
         pipeline.__class__ = _scaled_down(kind)
     if kind is diffusers.FluxKontextPipeline:
         pipeline.__class__ = _with_resolution(kind)
-    if kind is diffusers.Flux2KleinPipeline:  # whose least side is that of 4 tokens
+    if kind in (diffusers.Flux2KleinPipeline, diffusers.Flux2Pipeline):  # whose least side is that of 4 tokens
         check = pipeline.image_processor.check_image_input
         pipeline.image_processor.check_image_input = partial(check, min_side_length=8 * pipeline.vae_scale_factor)
     return authors.correct(pipeline)

@@ -109,5 +109,6 @@ class Local:
             noise_scale=started.state.noise_scale if started.state else 1.0,
             pipeline=self.capabilities.pipeline,
             left_out=left_out,
+            audio_sample_rate=served.audio.sample_rate if "audio" in arrays else None,
             numerics=metadata_as_dict(served.numerics) if served.HasField("numerics") else None,
         )

@@ -31,6 +31,12 @@ function clip(file, alt) {
   const video = element("video", { controls: "", loop: "", playsinline: "", autoplay: "", "aria-label": alt });
   video.muted = true; // or it may not start by itself
   video.src = URL.createObjectURL(file.blob);
+  // A clip with sound waits to be played, and then pauses any other.
+  if ("audio_guidance_scale" in file.event.parameters) {
+    video.autoplay = false;
+    video.muted = false;
+    video.addEventListener("play", () => document.querySelectorAll("video").forEach((one) => one === video || one.muted || one.pause()));
+  }
   return video;
 }
 

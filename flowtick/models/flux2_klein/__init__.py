@@ -21,8 +21,6 @@ from flowtick.models.inputs import Inputs
 from flowtick.models.prompt import Prompt, pad
 from flowtick.nn import embeddings
 
-# The hidden states of Qwen3 that, side by side, are the embeddings.
-_LAYERS = (9, 18, 27)
 # The largest area at which its authors read one image, and each of several.
 _PIXELS_OF_ONE = 2024**2
 _PIXELS_OF_EACH = 1024**2
@@ -39,6 +37,8 @@ class Flux2Klein(FlowModel):
     pipeline = "Flux2KleinPipeline"
     architecture = Flux2Transformer
     encoder_parts = ("tokenizer", "text_encoder", "vae")
+    # The text encoder's hidden states that, side by side, are the embeddings.
+    text_layers = (9, 18, 27)
 
     def describe(self) -> pb.Capabilities:
         side = 128 * self.vae_stride
@@ -95,11 +95,15 @@ class Flux2Klein(FlowModel):
             "grids": torch.tensor([[one.shape[1:] for one in latents]]) // 2,
         }
 
+    def token_ids(self, prompt: Prompt) -> list[int]:
+        tokenizer = self.parts["tokenizer"]
+        text = prompt.chat(tokenizer, enable_thinking=False)
+        return prompt.tokens(tokenizer, self.parts["text_encoder"], prompt.max_length, "tokenizer", text)
+
     def tokenize(self, prompt: Prompt) -> Tokens:
         tokenizer = self.parts["tokenizer"]
         length = prompt.max_length
-        text = prompt.chat(tokenizer, enable_thinking=False)
-        ids = prompt.tokens(tokenizer, self.parts["text_encoder"], length, "tokenizer", text)
+        ids = self.token_ids(prompt)
         mask = [True] * len(ids) + [False] * (length - len(ids))
         # The transformer reads the padding's rows too.
         return Tokens(pad(ids, tokenizer, length), tuple(mask[::-1] if tokenizer.padding_side == "left" else mask))
@@ -108,7 +112,7 @@ class Flux2Klein(FlowModel):
         ids, mask = (torch.tensor([row], dtype=torch.long, device=device) for row in tokens)
         model = self.parts["text_encoder"].base_model
         states = model(input_ids=ids, attention_mask=mask, output_hidden_states=True, use_cache=False).hidden_states
-        return {"prompt_embeds": torch.cat([states[layer] for layer in _LAYERS], -1)}
+        return {"prompt_embeds": torch.cat([states[layer] for layer in self.text_layers], -1)}
 
     def noise(self, generator: torch.Generator, shape: tuple[int, ...], height: int, width: int) -> Tensor:
         return torch.randn(shape[::-1], generator=generator).T.contiguous()

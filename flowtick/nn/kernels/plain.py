@@ -22,18 +22,19 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
 }
 
 
 # Those that the C and Triton kernels have gradients for.
-SIGMOID_ACTIVATIONS = ("gelu_tanh", "silu")
+FUSED_ACTIVATIONS = ("gelu_tanh", "silu")
 # How many of a row-wise kernel's first inputs are activations. The others are weights and tables.
 _ACTIVATION_INPUTS = {"norm": 1, "add_gated": 2, "activate": 2, "rotate": 1}
 
 
 def wants_only_activations(name: str, wanted: Sequence[bool], options: Mapping[str, Any]) -> bool:
     """Whether a row-wise kernel's backward pass has a fused form, as it does while only a LoRA is trained."""
-    return not any(wanted[_ACTIVATION_INPUTS.get(name, 0) :]) and options.get("kind", "silu") in SIGMOID_ACTIVATIONS
+    return not any(wanted[_ACTIVATION_INPUTS.get(name, 0) :]) and options.get("kind", "silu") in FUSED_ACTIVATIONS
 
 
 class Spans(NamedTuple):
@@ -170,7 +171,7 @@ class Kernels:
         x: [tokens, heads, head_dim]. rope: [tokens, head_dim / 2, (cos, sin)] in fp32.
         """
         if weight is not None:
-            x = F.rms_norm(x, weight.shape, weight, epsilon)
+            x = F.rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon).to(x.dtype)
         if rope is not None:
             pairs = torch.view_as_complex(x.float().contiguous().unflatten(-1, (-1, 2)))
             turned = pairs * torch.view_as_complex(rope)[:, None]

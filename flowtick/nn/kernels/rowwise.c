@@ -8,11 +8,12 @@
 #define GELU_CUBIC 0.0713548163f
 
 /* In the order of ACTIVATIONS in plain.py. */
-enum { GELU_TANH, SILU, GELU, TANH };
+enum { GELU_TANH, SILU, GELU, TANH, SIGMOID };
 
 static inline __attribute__((always_inline)) float activated(float x, const int kind) {
     if (kind == GELU_TANH) return x / (1 + exponential(-x * FMA(x * x, GELU_CUBIC, GELU_LINEAR)));
     if (kind == SILU) return x / (1 + exponential(-x));
+    if (kind == SIGMOID) return 1 / (1 + exponential(-x));
     return kind == GELU ? x * (1 + erf(x * M_SQRT1_2)) / 2 : tanh(x);
 }
 
@@ -31,6 +32,7 @@ void activate(const number *input, const number *multiplier, number *out, int64_
         const number *x = input + t * stride, *own = multiplier ? multiplier + t * multiplier_stride : 0;
         if (kind == GELU_TANH) activate_row(x, own, out + t * width, width, GELU_TANH);
         else if (kind == SILU) activate_row(x, own, out + t * width, width, SILU);
+        else if (kind == SIGMOID) activate_row(x, own, out + t * width, width, SIGMOID);
         else activate_row(x, own, out + t * width, width, kind);
     }
 }

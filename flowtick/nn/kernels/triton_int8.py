@@ -11,7 +11,7 @@ from flowtick.errors import Error
 from flowtick.nn.kernels import int8, probe
 from flowtick.nn.kernels import triton_int8_source as source
 from flowtick.nn.kernels.int8 import Addend, Int8Kernels, Quantized
-from flowtick.nn.kernels.plain import SIGMOID_ACTIVATIONS, Kernels
+from flowtick.nn.kernels.plain import FUSED_ACTIVATIONS, Kernels
 from flowtick.nn.kernels.triton_launch import REMEDY, TritonKernels, norm_constants
 
 _PLAIN = Int8Kernels(Kernels())
@@ -74,7 +74,7 @@ class FusedKernels(TritonKernels):
 
     def activate(self, x: Tensor, multiplier: Tensor | None, *, kind: str) -> Tensor:
         tokens, width = x.shape
-        if kind not in SIGMOID_ACTIVATIONS or width > _WIDEST_FUSED:
+        if kind not in FUSED_ACTIVATIONS or width > _WIDEST_FUSED:
             return super().activate(x, multiplier, kind=kind)
         out = _with_integers(x)
         constants = _fused_constants(width) | {"GELU": kind == "gelu_tanh"}

@@ -11,7 +11,7 @@ from triton import next_power_of_2
 
 from flowtick.nn.kernels import probe, triton_gradients, triton_source
 from flowtick.nn.kernels.gpu import GpuKernels
-from flowtick.nn.kernels.plain import SIGMOID_ACTIVATIONS, Kernels, wants_only_activations
+from flowtick.nn.kernels.plain import FUSED_ACTIVATIONS, Kernels, wants_only_activations
 
 # Numbers for each warp: two loads of 16 bytes for each thread, in bf16.
 _WARP_NUMBERS = 512
@@ -60,7 +60,7 @@ class TritonKernels(GpuKernels):
         return out
 
     def activate(self, x: Tensor, multiplier: Tensor | None, *, kind: str) -> Tensor:
-        if kind not in SIGMOID_ACTIVATIONS:
+        if kind not in FUSED_ACTIVATIONS:
             return super().activate(x, multiplier, kind=kind)
         out = torch.empty_like(x, memory_format=torch.contiguous_format)
         self._launch_activate(triton_source.activate, kind, x, multiplier, out)

@@ -18,7 +18,7 @@ Platform.get_diffusion_attn_backend_cls = classmethod(
 
 
 @contextlib.contextmanager
-def qwen_image(model: Path, scratch: Path):
+def qwen_image(model: Path, scratch: Path, dtype=torch.float32):
     """Yields a function from a prompt and sampling parameters to the pipeline's output."""
     # These read the platform as they are imported.
     from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
@@ -33,7 +33,7 @@ def qwen_image(model: Path, scratch: Path):
 
     SDPAImpl.forward = SDPAImpl.forward_cuda  # which is plain torch
     shape = TransformerConfig.from_dict(json.loads((model / "transformer/config.json").read_text()))
-    config = OmniDiffusionConfig(model=str(model), dtype=torch.float32, tf_model_config=shape)
+    config = OmniDiffusionConfig(model=str(model), dtype=dtype, tf_model_config=shape)
     engine = VllmConfig(device_config=DeviceConfig(device="cpu"))
     with (
         set_current_vllm_config(engine),
@@ -46,7 +46,7 @@ def qwen_image(model: Path, scratch: Path):
         pipeline = QwenImagePipeline(od_config=config).eval()
         weights = load_file(model / "transformer/diffusion_pytorch_model.safetensors")
         pipeline.load_weights((f"transformer.{name}", tensor) for name, tensor in weights.items())
-        for module in pipeline.float().modules():
+        for module in pipeline.to(dtype).modules():
             if getattr(module, "quant_method", None):
                 module.quant_method.process_weights_after_loading(module)
 
