@@ -42,9 +42,13 @@ def main(
     qwen = published.QWEN_IMAGE.resized(workload.blocks, workload.heads)
     # Its blocks are a quarter of the size, so it has twice as many.
     sd3 = published.SD3.resized(2 * workload.blocks, workload.heads)
+    ltx2 = published.LTX2.resized(workload.blocks, workload.heads * 4 // 3)
+    # Its tiny VAE makes a token of 8×8 pixels, and a step has four branches.
+    clips = dataclasses.replace(workload, side=workload.side // 4, requests=1, outputs=1)
     workloads: dict[str, tuple[str, Callable[[], str]]] = {
         "qwen": (workload.describe(qwen), lambda: iteration.race(qwen, workload, folder / "qwen", rounds)),
         "sd3": (workload.describe(sd3), lambda: iteration.race(sd3, workload, folder / "sd3", rounds)),
+        "ltx2": (clips.describe(ltx2), lambda: iteration.race(ltx2, clips, folder / "ltx2", rounds)),
         "host": (
             f"The host's time for a pass of full-size Qwen-Image with a LoRA, launches stubbed, against `{RELEASE}`",
             lambda: host_time.race(RELEASE, 3 * rounds),
@@ -86,7 +90,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="the first column's names (default: all)")
     parser.add_argument("--rounds", type=int, default=4)
-    sizes = parser.add_argument_group("the size of the `qwen` and `sd3` rows")
+    sizes = parser.add_argument_group("the size of the `qwen`, `sd3` and `ltx2` rows")
     for field in dataclasses.fields(iteration.Workload):
         sizes.add_argument(f"--{field.name}", type=int, default=field.default, help="(default: %(default)s)")
     flags = vars(parser.parse_args())

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import flowtick
-from benchmarks import published, rollouts, trainers
+from benchmarks import published, rollouts, stock_ltx2, trainers
 from benchmarks.measure import Race
 from flowtick import training
 from flowtick.checkpoint import Checkpoint
@@ -55,12 +55,13 @@ def race(model: published.Model, workload: Workload, folder: Path, rounds: int, 
 
     flags = {"pipeline": model.pipeline, "device": "cpu", "threads": torch.get_num_threads()}
     flags["dtype"] = str(dtype).removeprefix("torch.")
-    stock = trainers.Stock(policy(), folder)
+    has_sound = bool(model.family.audio_decoders)
+    stock = (stock_ltx2.StockLtx2 if has_sound else trainers.Stock)(policy(), folder)
     sides: dict[str, trainers.Trainer] = {"eager": stock}
     if compiled:
         stock.compile()
         sides["compiled"] = stock
-    if compiled and importlib.util.find_spec("torchao"):
+    if compiled and not has_sound and importlib.util.find_spec("torchao"):
         sides["torchao"] = trainers.StockInt8(policy(), folder)
     with contextlib.ExitStack() as opened:
         for name, quantization in (("floats", None), ("int8", "int8")):

@@ -13,10 +13,11 @@ from accelerate import init_empty_weights
 
 from flowtick.device.placement import Placement
 from flowtick.models import FlowModel
+from flowtick.models.ltx2 import Ltx2
 from flowtick.models.qwen_image import QwenImage
 from flowtick.models.sd3 import StableDiffusion3
 from flowtick.models.wan import Wan
-from tools import random_families, random_model
+from tools import random_families, random_ltx2, random_model
 
 
 class RandomWeights(FlowModel):
@@ -45,6 +46,10 @@ class RandomSd3(RandomWeights, StableDiffusion3):
     pass
 
 
+class RandomLtx2(RandomWeights, Ltx2):
+    pass
+
+
 @dataclass(frozen=True)
 class Model:
     name: str
@@ -69,6 +74,10 @@ class Model:
         config: dict[str, Any] = dict(self.config, num_layers=blocks)
         if heads:
             config["num_attention_heads"] = heads
+        if "audio_attention_head_dim" in config:
+            heads = config["audio_num_attention_heads"] = config["num_attention_heads"]
+            config["cross_attention_dim"] = heads * config["attention_head_dim"]
+            config["audio_cross_attention_dim"] = heads * config["audio_attention_head_dim"]
         if "dual_attention_layers" in config:
             share = len(config["dual_attention_layers"]) / self.config["num_layers"]
             config["dual_attention_layers"] = tuple(range(round(share * blocks)))
@@ -82,6 +91,10 @@ class Model:
             vae: dict[str, Any] = {"vae_dim": 96, "vae_blocks": 2} if published_vae else {}
             random_model.write(folder, 1, 1, 8, **vae)
             shared = ["joint_attention_dim"]
+        elif issubclass(self.family, Ltx2):
+            channels = dict.fromkeys(("in_channels", "out_channels", "audio_in_channels", "audio_out_channels"), 128)
+            random_families.write(folder, random_ltx2.ltx2, later=False, **channels)
+            shared = ["caption_channels", "vae_scale_factors"]
         else:
             sizes = {"in_channels": 16, "out_channels": 16, "joint_attention_dim": config["joint_attention_dim"]}
             random_families.write(folder, random_families.sd3, vae_levels=4, **sizes)
@@ -160,6 +173,23 @@ SD3 = Model(
     (*_ATTENTION, *(f"{mlp}.net.{name}" for mlp in ("ff", "ff_context") for name in ("0.proj", "2"))),
     {"guidance_scale": 4.5, "negative_prompt": ""},
     (333, 333),
+)
+LTX2 = Model(
+    "LTX-2",
+    RandomLtx2,
+    {
+        "_class_name": "LTX2VideoTransformer3DModel",
+        "num_layers": 48,
+        "num_attention_heads": 32,
+        "attention_head_dim": 128,
+        "audio_attention_head_dim": 64,
+        "rope_type": "split",
+        "perturbed_attn": True,
+    },
+    ("to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2"),
+    {"guidance_scale": 3.0, "negative_prompt": "", "spatio_temporal_guidance_blocks": [1]}
+    | {"num_frames": 9, "max_sequence_length": 128},
+    (1024, 1024),
 )
 # Only counted, and never served.
 WAN = Model(

@@ -105,7 +105,7 @@ class Ours(Trainer):
                 yield training.log_prob(self.policy, rows) - rows.log_probs
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """A step of stock's window, for a request's outputs."""
 
     # The keywords of the transformer's calls.
@@ -123,7 +123,9 @@ class Stock(Trainer):
     def __init__(self, policy: Any, checkpoint: Path) -> None:
         super().__init__(policy)
         diffusers.logging.set_verbosity_error()
-        self.pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint, transformer=policy, dtype=policy.dtype)
+        self.pipeline: Any = diffusers.DiffusionPipeline.from_pretrained(
+            checkpoint, transformer=policy, dtype=policy.dtype
+        )
         self.pipeline.to(policy.device)
         self.pipeline.set_progress_bar_config(disable=True)
 
@@ -133,7 +135,7 @@ class Stock(Trainer):
         for block in self.policy.transformer_blocks:
             block.compile(backend=backend, fullgraph=True, dynamic=True)
 
-    def roll_out(self, requests: Requests, done: Iteration) -> list[tuple[_Step, Tensor]]:
+    def roll_out(self, requests: Requests, done: Iteration) -> list[tuple[Step, Tensor]]:
         window = []
         for request in requests:
             pixels, steps = self._roll_out(**request)
@@ -142,14 +144,19 @@ class Stock(Trainer):
             window += steps
         return window
 
-    def log_ratios(self, rollouts: list[tuple[_Step, Tensor]]) -> Iterator[Tensor]:
+    def log_ratios(self, rollouts: list[tuple[Step, Tensor]]) -> Iterator[Tensor]:
         for step, old in rollouts:
-            outputs = [self.policy(**keywords)[0].float() for keywords in step.calls]
-            yield _log_probs(step, _guided(outputs, step.scale)) - old
+            yield _log_probs(step, self.velocity(step)) - old
+
+    def velocity(self, step: Step) -> Tensor:
+        return _guided([self.policy(**keywords)[0].float() for keywords in step.calls], step.scale)
+
+    def generate(self, generators: list[torch.Generator], **keywords: Any) -> Any:
+        return self.pipeline(**keywords, num_images_per_prompt=len(generators), generator=generators)
 
     def _roll_out(
         self, seed: int, sde_steps: list[int], num_outputs_per_prompt: int, **keywords: Any
-    ) -> tuple[np.ndarray, list[tuple[_Step, Tensor]]]:
+    ) -> tuple[np.ndarray, list[tuple[Step, Tensor]]]:
         scheduler = self.pipeline.scheduler
         generators = [torch.Generator().manual_seed(one) for one in reference.group_seeds(seed, num_outputs_per_prompt)]
         scale = keywords.get("true_cfg_scale") or keywords["guidance_scale"]
@@ -164,7 +171,7 @@ class Stock(Trainer):
             if index in sde_steps:
                 mean, std = reference.sde_step(before, velocity, sigmas, index, "sde", _NOISE_LEVEL)
                 after = mean + std * noise.to(mean.device)
-                taken = _Step(list(calls), scale, sigmas, index, before, after)
+                taken = Step(list(calls), scale, sigmas, index, before, after)
                 window.append((taken, _log_probs(taken, velocity)))
             else:
                 after = before + (sigmas[index + 1] - sigmas[index]) * velocity
@@ -173,7 +180,7 @@ class Stock(Trainer):
 
         noting = self.policy.register_forward_pre_hook(lambda _, __, named: calls.append(named), with_kwargs=True)
         with noting, mock.patch.object(scheduler, "step", step):
-            made = self.pipeline(**keywords, num_images_per_prompt=num_outputs_per_prompt, generator=generators)
+            made = self.generate(generators, **keywords)
         return np.stack(made.images), window
 
 
@@ -228,7 +235,7 @@ def _guided(outputs: list[Tensor], scale: float) -> Tensor:
     return mixed * positive.norm(dim=-1, keepdim=True) / mixed.norm(dim=-1, keepdim=True)
 
 
-def _log_probs(step: _Step, velocity: Tensor) -> Tensor:
+def _log_probs(step: Step, velocity: Tensor) -> Tensor:
     mean, std = reference.sde_step(step.before, velocity, step.sigmas, step.number, "sde", _NOISE_LEVEL)
     each = -((step.after - mean) ** 2) / (2 * std**2) - (std * math.sqrt(2 * math.pi)).log()
     return each.flatten(1).mean(1)

@@ -211,16 +211,17 @@ def overridden(parameters: dict[str, Any], given: dict[str, Any]) -> dict[str, A
 
 def rollout_parameters(flags: argparse.Namespace, served: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """For training, and for evaluation."""
+    for_reward = ["pixels", "audio"] if served.HasField("audio") else ["pixels"]
     own = {"num_inference_steps": 10} | EXPLORING[flags.recipe]
     if flags.recipe and is_sd3(flags):
         own |= SD3 | {"guidance_scale": SD3_GUIDANCE[flags.recipe]}
     if flags.recipe == "nft":
-        own["outputs"] = ["pixels", "latents", "all_latents", *conditioning_names(served)]
+        own["outputs"] = [*for_reward, "latents", "all_latents", *conditioning_names(served)]
         # Only a guided rollout has a negative prompt's tensors.
         warnings.filterwarnings("ignore", "outputs names", flowtick.RequestWarning)
     exploring = overridden(own, flags.rollout)
     evaluating = {name: value for name, value in exploring.items() if name not in NOT_IN_EVALUATION}
-    evaluating |= {"noise_level": 0, "logprobs": False, "outputs": ["pixels"]}
+    evaluating |= {"noise_level": 0, "logprobs": False, "outputs": for_reward}
     if flags.recipe:
         evaluating |= {"num_inference_steps": 40, "sigmas": None, "solver": flags.rollout.get("solver")}
     return exploring | {"num_outputs_per_prompt": flags.group_size}, overridden(evaluating, flags.eval_rollout)

@@ -46,8 +46,8 @@ class OneState:
         grid = [keywords[side] // vae.spatial_compression_ratio for side in ("height", "width")]
         given = math.prod(grid) * animates
         # Video's tensors are [1, tokens, C], and audio's [1, L, C · bins].
-        velocities: list[Tensor] = []
-        states: list[Tensor] = []
+        velocities: dict[int, Tensor] = {}
+        states: dict[int, Tensor] = {}
         to_clean, to_velocity = pipeline.convert_velocity_to_x0, pipeline.convert_x0_to_velocity
 
         def clean(x: Tensor, velocity: Tensor, step: int, scheduler: Any) -> Tensor:
@@ -56,22 +56,23 @@ class OneState:
             return torch.cat([x[:, :given], found[:, given:]], 1) if scheduler is pipeline.scheduler else found
 
         def velocity(x: Tensor, found: Tensor, step: int, scheduler: Any) -> Tensor:
-            states.append(x)
-            velocities.append(to_velocity(x, found, step, scheduler))
-            return velocities[-1]
+            moving = to_velocity(x, found, step, scheduler)
+            part = int(scheduler is not pipeline.scheduler)
+            states[part], velocities[part] = (one.flatten(2).mT if one.ndim == 5 else one for one in (x, moving))
+            return moving
 
         def joined(video: Tensor, audio: Tensor) -> Tensor:
             by_channel = audio.unflatten(2, (audio_vae.config.latent_channels, -1)).transpose(1, 2)
             return torch.cat([video.mT.flatten(1), by_channel.flatten(1)], 1)
 
         def step_both(_: Tensor, timestep: Tensor, x: Tensor, return_dict: bool) -> tuple[Tensor]:
-            video, audio = states[-2:]
+            video, audio = states[0], states[1]
             is_free = torch.arange(video.shape[1])[:, None] >= given
             self.free = joined(is_free.expand(video.shape), torch.ones_like(audio, dtype=torch.bool))
-            moving = joined(*velocities[-2:]) * self.free
+            moving = joined(velocities[0], velocities[1]) * self.free
             (after,) = self.scheduler.step(moving, timestep, joined(video, audio), return_dict=False)
             of_video, of_audio = after.split([video.numel(), audio.numel()], 1)
-            states[:] = [of_video.view(video.mT.shape).mT]
+            states[0] = of_video.view(video.mT.shape).mT
             return (of_audio.view(1, audio_vae.config.latent_channels, audio.shape[1], -1).transpose(1, 2).flatten(2),)
 
         vars(pipeline).update(convert_velocity_to_x0=clean, convert_x0_to_velocity=velocity)
@@ -79,7 +80,7 @@ class OneState:
         pipeline.video_processor.preprocess = _covering
         pipeline.check_inputs = lambda **_: None  # which takes every VAE to shrink a side by 32
         made = pipeline(**keywords, frame_rate=fps, callback_on_step_end=lambda *_: {"latents": states[0]})
-        self.sounds.append(made.audio[0].numpy())
+        self.sounds.append(made.audio[0].float().numpy())
         return SimpleNamespace(images=made.frames)
 
     def _perturbable(self) -> Any:

@@ -21,9 +21,9 @@ from playwright.sync_api import expect, sync_playwright
 
 import flowtick
 from flowtick.media import mp4
-from tests.support import services
-from tests.support.checks import LORA, wait_until_idle
-from tests.support.families import random_image
+from tests.support import forks, services
+from tests.support.checks import LORA, eventually, wait_until_idle
+from tests.support.families import FAMILIES, random_image
 from tests.support.web import data, png
 
 pytestmark = pytest.mark.slow
@@ -330,6 +330,19 @@ def test_a_clip_plays_and_saves_and_the_labels_say_what_ran(tab, wan):
     assert len(run(page)) == 2
     expect(page.locator("#runs video").first).to_have_js_property("videoWidth", 48)
     assert {"euler", f"weights version {version}"} <= set(facts(page)) and "unipc" not in facts(page)
+
+
+def test_a_clip_with_sound_plays_aloud_and_saves_as_one_file(tab, tmp_path):
+    folder = FAMILIES["ltx 2.3"].write(tmp_path / "model")
+    with forks.serve(folder, device="cpu", threads=1, http_port=0) as stack, flowtick.Client(stack.address) as client:
+        page = visit(tab, stack.http_address)
+        asked = CLIP | {"fps": 8, "audio_guidance_scale": 5, "max_sequence_length": 128}
+        fill(page, **asked)
+        (file,) = run(page).values()
+        assert [file] == client.generate("a red circle", **asked, output_type="mp4").mp4
+        page.locator("#shown video").evaluate("video => video.play()")
+        audible = "video => !video.muted && video.currentTime > 0.3 && video.webkitAudioDecodedByteCount > 0"
+        eventually(lambda: page.locator("#shown video").evaluate(audible))
 
 
 def test_a_clip_over_the_api_holds_its_settings_only_with_metadata(wan):

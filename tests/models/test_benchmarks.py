@@ -14,12 +14,12 @@ from tests.support import forks
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [published.QWEN_IMAGE, published.SD3], ids=lambda model: model.name)
+@pytest.mark.parametrize("model", [published.QWEN_IMAGE, published.SD3, published.LTX2], ids=lambda model: model.name)
 def test_the_iteration_agrees_with_stocks_at_a_small_size_and_one_that_differs_is_refused(model, tmp_path, monkeypatch):
     compared, check = [], trainers.check
     monkeypatch.setattr(trainers, "check", lambda *sides, **how: compared.append(sides) or check(*sides, **how))
     monkeypatch.setattr(iteration, "fastest_dtype", lambda: torch.float32)
-    workload = iteration.Workload(rank=4, side=32, outputs=2)
+    workload = iteration.Workload(rank=4, side=32, outputs=1 if model is published.LTX2 else 2)
     with forks.forking():
         report = iteration.race(model.resized(2, heads=1), workload, tmp_path / "model", 1, compiled=False)
     _, _, (ours, stock), (in_int8, _) = compared

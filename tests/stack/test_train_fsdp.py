@@ -200,3 +200,14 @@ def test_a_recipe_runs_and_resumes_on_another_family(name, recipe, tmp_path):
     files = list(tmp_path.glob("out/lora*/adapter_model.safetensors"))
     assert len(files) == 1 + ("wan" in name)
     assert any(weight.any() for file in files for key, weight in load_file(file).items() if "lora_B" in key)
+
+
+@pytest.mark.parametrize("more", [(), ("--recipe=nft", "--quantization=int8")], ids=["flow_grpo", "nft in int8"])
+def test_ltx2_trains_on_two_ranks_with_a_reward_on_its_sound(more, tmp_path):
+    model = FAMILIES["ltx 2.3"].write(tmp_path / "model")
+    clip = json.dumps({"num_inference_steps": 4, "height": 16, "width": 32, "num_frames": 5, "max_sequence_length": 16})
+    flags = f"--model={model}", *SMALL, f"{REWARD}loudness", f"--rollout={clip}", f"--eval-rollout={clip}"
+    log = forked(tmp_path / "out", *flags, "--iterations=2", "--total-groups=2", *more)
+    assert len(log["train"]) == 2 and log["eval"][0][1] != log["eval"][-1][1]
+    moved = [name for name, factor in lora_of(tmp_path / "out").items() if "lora_B" in name and factor.any()]
+    assert any("audio_attn1" in name for name in moved) and any(".attn1" in name for name in moved)

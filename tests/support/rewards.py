@@ -54,3 +54,8 @@ def _after_step(*_):
 
 if "SIGNALLED_STEP" in os.environ:
     register_optimizer_step_post_hook(_after_step)
+
+
+def loudness(prompt, pixels, metadata):
+    assert metadata["audio_sample_rate"] == 16000
+    return metadata["audio"].std((1, 2))
