@@ -39,7 +39,7 @@ def ltx2(later: bool = True, **sizes: Any) -> Any:
     return diffusers.LTX2Pipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift_terminal=0.1, **shifts),
         transformer=transformer,
-        tokenizer=tokenizer(),
+        tokenizer=tokenizer(bos_token="<|im_start|>", add_bos_token=True),  # as Gemma's does
         text_encoder=_gemma(),
         connectors=_connectors(later, widths if later else (_TEXT_WIDTH, _TEXT_WIDTH)),
         vae=diffusers.AutoencoderKLLTX2Video(

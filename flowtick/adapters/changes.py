@@ -1,5 +1,6 @@
 """One transformer's share of an adapter: grouped by layer, and moved to where the transformer has those layers."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -135,7 +136,10 @@ def _add_difference(
             raise invalid("weights", f"{problem}; leave it out")
         names.append(name)
     shapes = [layers.parameters[name] for name in names]
-    difference = tensors.floats(role, _fused(shapes))
+    shape = _fused(shapes)
+    # Krea-2's authors keep a modulation table flat.
+    is_flat = names[0].endswith("scale_shift_table") and tensors.tensors[role].ndim == 1
+    difference = tensors.floats(role, (math.prod(shape),) if is_flat else shape).reshape(shape)
     if scaling != 1:
         difference = difference.float() * scaling
     if not _is_rearranged(target):

@@ -254,7 +254,7 @@ _KREA2: Names = {
     "last.linear": "final_layer.linear",
     "last.norm": "final_layer.norm",
     "last.modulation.lin": "final_layer.scale_shift_table",
-    **_under("blocks.{}", _DOUBLE, _KREA2_BLOCK),
+    **_under("blocks.{}", _DOUBLE, _KREA2_BLOCK | {"mod.lin": "scale_shift_table"}),
     **_under("txtfusion.layerwise_blocks.{}", "text_fusion.layerwise_blocks.{}", _KREA2_BLOCK),
     **_under("txtfusion.refiner_blocks.{}", "text_fusion.refiner_blocks.{}", _KREA2_BLOCK),
 }

@@ -28,6 +28,7 @@ from tests.support.local import Local
 
 # One for each of our forward passes over a model of diffusers'.
 ARCHITECTURES = ["qwen_image", "qwen_image_21", "sd3.5", "flux dev", "flux2 klein base", "z_image", "wan 2.1 i2v"]
+ARCHITECTURES += [pytest.param(name, marks=pytest.mark.slow) for name in ("ltx 2.3", "krea2")]
 WINDOW = {"num_inference_steps": 2, "sde_steps": [0], "seed": 0}
 PATCHES = "tests.support.modifications"
 

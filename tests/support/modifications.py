@@ -142,8 +142,13 @@ def subclass_of_a_linear_layer(model, rng):
     return name
 
 
+def _activations(model):
+    """Krea-2 calls its activations as functions, so there one takes the place of a dropout."""
+    return nn.SiLU if any(isinstance(module, nn.SiLU) for module in model.modules()) else nn.Dropout
+
+
 def activation(model, rng):
-    name, _ = _choose(model, rng, lambda _, module: isinstance(module, nn.SiLU))
+    name, _ = _choose(model, rng, lambda _, module: isinstance(module, _activations(model)))
     model.set_submodule(name, nn.Tanh())
     return name
 

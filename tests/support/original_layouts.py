@@ -6,6 +6,8 @@ converters of LoRAs is used.
 
 import dataclasses
 import functools
+import math
+import re
 from collections.abc import Callable
 from unittest import mock
 
@@ -167,6 +169,17 @@ _MODELS = {
     "qwen_image_21": lambda: diffusers.QwenImage21Transformer2DModel(
         in_channels=4, out_channels=4, num_layers=2, context_in_dim=16, axes_dims_rope=(4, 4, 4), **_HEADS
     ),
+    "ltx2": lambda: diffusers.LTX2VideoTransformer3DModel(
+        **dict.fromkeys(("in_channels", "out_channels", "audio_in_channels", "audio_out_channels"), 8),
+        **dict.fromkeys(("gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod"), True),
+        **{"audio_num_attention_heads": 2, "audio_attention_head_dim": 4, "audio_cross_attention_dim": 8},
+        **{"num_layers": 1, "cross_attention_dim": D, "use_prompt_embeddings": False, **_HEADS},
+    ),
+    "krea2": lambda: diffusers.Krea2Transformer2DModel(
+        **{"num_layers": 1, "num_key_value_heads": 1, "intermediate_size": 20, "axes_dims_rope": (4, 4, 4), **_HEADS},
+        **{"text_hidden_dim": 8, "text_num_attention_heads": 2, "text_num_key_value_heads": 2},
+        **{"text_intermediate_size": 12, "num_layerwise_text_blocks": 1, "num_refiner_text_blocks": 1},
+    ),
 }
 
 
@@ -188,7 +201,48 @@ class Original:
         return self.converter({name: torch.zeros(shape) for name, shape in self.shapes.items()} | changed)
 
 
+def _renamed(family, pairs):
+    """The authors' names, which differ from diffusers' in words alone. Their converter must turn them back."""
+    shapes = {}
+    for name, shape in _shapes(_MODELS[family]()).items():
+        for ours, theirs in pairs:
+            name = re.sub(ours, theirs, name)
+        shapes[name] = (math.prod(shape),) if name.endswith(".mod.lin") else shape
+    return shapes
+
+
+_LTX2_WORDS = [
+    ("proj_in", "patchify_proj"),
+    ("time_embed\\.", "adaln_single."),
+    ("prompt_adaln", "prompt_adaln_single"),
+    (r"av_cross_attn_(video|audio)_scale_shift", r"av_ca_\1_scale_shift_adaln_single"),
+    (r"av_cross_attn_\w+_(a2v|v2a)_gate", r"av_ca_\1_gate_adaln_single"),
+    (r"(video|audio)_a2v_cross_attn_scale_shift_table", r"scale_shift_table_a2v_ca_\1"),
+    (r"norm_([qk])", r"\1_norm"),
+]
+_KREA2_WORDS = [
+    *[("img_in", "first"), ("time_embed.linear_1", "tmlp.0"), ("time_embed.linear_2", "tmlp.2")],
+    *[("time_mod_proj", "tproj.1"), ("txt_in.norm.weight", "txtmlp.0.scale"), ("txt_in.linear_1", "txtmlp.1")],
+    *[("txt_in.linear_2", "txtmlp.3"), ("text_fusion", "txtfusion"), ("transformer_blocks", "blocks")],
+    *[("final_layer.scale_shift_table", "last.modulation.lin"), ("final_layer.norm.weight", "last.norm.scale")],
+    *[("final_layer", "last"), ("scale_shift_table", "mod.lin"), ("to_out.0", "wo"), ("to_gate", "gate")],
+    *[(r"to_([qkv])", r"w\1"), (r"norm_([qk]).weight", r"qknorm.\1norm.scale"), (r"\.ff\.", ".mlp.")],
+    *[("norm1.weight", "prenorm.scale"), ("norm2.weight", "postnorm.scale")],
+]
+
+
+def _convert_ltx2(tensors):
+    """Diffusers' converter of single files lacks the two layers that 2.3 added."""
+    converted = single_file_utils.convert_ltx2_transformer_to_diffusers(tensors)
+    return {name.replace("prompt_adaln_single", "prompt_adaln"): tensor for name, tensor in converted.items()}
+
+
 _FAMILIES = {
+    "ltx2": (lambda: _renamed("ltx2", _LTX2_WORDS), _convert_ltx2),
+    "krea2": (
+        lambda: _renamed("krea2", _KREA2_WORDS),
+        single_file_utils.convert_krea2_transformer_checkpoint_to_diffusers,
+    ),
     "flux": (_flux, _convert_flux),
     "klein": (_klein, single_file_utils.convert_flux2_transformer_checkpoint_to_diffusers),
     "sd3": (_sd3, single_file_utils.convert_sd3_transformer_checkpoint_to_diffusers),

@@ -85,8 +85,8 @@ class Krea2Transformer(Architecture):
         table = block.scale_shift_table.for_rows(self.loras).float() + table
         scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = table.chunk(6, 1)
         normed = self._modulate(block.norm1, x, stream, scale, shift)
-        heads = map(Heads, _query_key_value(ops, block.attn, normed, stream.loras, stream.rope))
-        update = _gated(ops, block.attn, normed, blocks.attend(ops, joint, *heads), stream.loras)
+        query, key, value = map(Heads, _query_key_value(ops, block.attn, normed, stream.loras, stream.rope))
+        update = _gated(ops, block.attn, normed, blocks.attend(ops, joint, query, key, value), stream.loras)
         x = ops.add_gated(x, update, stream.rows, gate)
         normed = self._modulate(block.norm2, x, stream, mlp_scale, mlp_shift)
         return ops.add_gated(x, _swiglu(ops, block.ff, normed, stream.loras), stream.rows, mlp_gate)

@@ -157,7 +157,7 @@ class Ltx2(FlowModel):
     @classmethod
     def branches(cls, step: SampleStep) -> list[Inputs]:
         prompts = parameters.branches(step.prompts)
-        options = {
+        options: dict[Any, dict[str, Any]] = {
             guidance.PERTURBED: {_STG_BLOCKS: tuple(step.parameters[_STG_BLOCKS])},
             guidance.ISOLATED: {"isolate_modalities": True},
         }
@@ -193,9 +193,7 @@ class Ltx2(FlowModel):
 
     @classmethod
     def velocity(cls, transformer: Any, inputs: Inputs) -> Any:
-        if _STG_BLOCKS in inputs.options and not any(
-            getattr(one, "perturbed_attn", 0) for one in transformer.modules()
-        ):
+        if _STG_BLOCKS in inputs.options and not any(vars(one).get("perturbed_attn") for one in transformer.modules()):
             remedy = 'set "perturbed_attn": true in the transformer\'s config.json, which changes no weight'
             raise invalid("model", f"runs diffusers' own forward, which would leave out stg_scale; {remedy}")
         return cls.read_output(transformer(**cls.arguments(inputs), return_dict=False), inputs)
