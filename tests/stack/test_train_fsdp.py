@@ -26,6 +26,13 @@ BRIGHTNESS = f"{REWARD}brightness"
 SMALL = BRIGHTNESS, "--eval-size=2", "--group-size=4", "--lora-rank=4"
 FEW_STEPS = '--rollout={"num_inference_steps": 4}', '--eval-rollout={"num_inference_steps": 4}'
 
+# In groups so small, the initial noise would drown the effect of the steps' noise.
+QUICK_TO_LEARN = {
+    "flow_grpo": ('--rollout={"num_inference_steps": 3, "share_initial_noise": true}', "--group-size=12"),
+    "flow_grpo_fast": ('--rollout={"num_inference_steps": 6, "share_initial_noise": true}',),
+    "nft": (),
+}
+
 
 def log_of(out):
     log = json.loads((out / "log.json").read_text())
@@ -74,14 +81,13 @@ def test_a_recipe_raises_the_reward_through_a_failing_reward_a_sigterm_and_a_res
 ):
     flags = f"--server={stack.address}", f"--recipe={recipe}", *SMALL, *FEW_STEPS, f"{REWARD}unreliable"
     flags += "--total-groups=2", "--batch-size=16", "--lr=3e-3", "--iterations=8", "--attempts=1", "--ema-every=1"
-    if recipe == "flow_grpo_fast":  # whose window may end at step 4
-        flags += ('--rollout={"num_inference_steps": 6}',)
+    flags += QUICK_TO_LEARN[recipe]
     # On the second rank: one call evaluates, the second iteration's fails, and the fourth's is interrupted.
     stopped = forked(tmp_path, *flags, exits=128 + signal.SIGTERM, FAILING_CALL="3", SIGNALLED_CALL="5")
     assert [one["failed_groups"] for one in stopped["train"]] == [0, 1, 0] and stopped["checkpoints"] == [3]
     log = forked(tmp_path, *flags, count=1)
     assert log["train"][:3] == stopped["train"] and len(log["train"]) == 8
-    assert log["eval"][-1][1] > log["eval"][0][1] + 1
+    assert log["eval"][-1][1] > log["eval"][0][1] + 5
     assert {"reward/brightness", "grad_norm", "flat_groups", "seconds/update"} <= log["train"][-1].keys()
     assert not client.status().adapters
 
