@@ -17,3 +17,8 @@ SETTINGS = f"""
     rollout.pipeline.max_sequence_length=32 rollout.algo.sde_window_size=2 rollout.algo.sde_window_range=[0,5]
     rollout.val_kwargs.algo.noise_level=0.0 rollout.checkpoint_engine.update_weights_bucket_megabytes=1
 """
+
+
+def brightness(solution_image, **_):
+    """A reward that takes clips, as verl-omni's JPEG reward does not."""
+    return float(solution_image.float().mean())

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pandas
 import pytest
+import transformers
 from demo_recipe import CHAT, SETTINGS, SYSTEM
 from PIL import Image
 
@@ -78,7 +79,10 @@ RECIPES = {
         model.algorithm=dance_grpo actor.diffusion_loss.loss_mode=dance_grpo model.fsdp_layer_prefixes=[blocks.]
         rollout.pipeline.guidance_scale=4.0 rollout.pipeline.num_frames=5 rollout.algo.sde_type=dance_sde
         """,
-        "algorithm.adv_estimator=dance_grpo",
+        """
+        algorithm.adv_estimator=dance_grpo
+        reward.custom_reward_function.path=pkg://demo_recipe reward.custom_reward_function.name=brightness
+        """,
         random_families.wan,
         USERS_WORDS,
     ),
@@ -112,6 +116,9 @@ def run_job(tmp_path, recipe, *more):
     write_prompts(prompts, recipe)
     if recipe.make:
         more = (f"model.path={random_families.write(tmp_path / 'model', recipe.make)}", *more)
+    if recipe.edits:  # verl loads the processor's half for video too, and a config beside it
+        transformers.Qwen2VLVideoProcessor().save_pretrained(tmp_path / "model/processor")
+        (tmp_path / "model/processor/config.json").write_text('{"model_type": "qwen2_vl"}')
     settings = [f"data.train_files={prompts}", f"data.val_files={prompts}", *TRAINER.split(), *recipe.others.split()]
     own = (*SETTINGS.split(), *ACTOR.split(), *recipe.settings.split(), *more)
     for setting in (*own, f"model.custom_chat_template='{recipe.template}'"):
