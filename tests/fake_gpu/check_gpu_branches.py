@@ -224,7 +224,8 @@ def test_offloading_keeps_two_blocks_at_most_on_the_gpu_and_gives_the_same_bits(
     local, policy = served.serve(BF16, device=DEVICE, offload=True), served.policy(BF16)
     whole = served.serve(BF16, device=DEVICE)
     parts = [*local.denoiser.model.parts.items(), *local.encoder.model.parts.items()]
-    models = [part for name, part in parts if isinstance(part, torch.nn.Module) and name != "vae"]
+    decoders = ("vae", *local.denoiser.model.audio_decoders)
+    models = [part for name, part in parts if isinstance(part, torch.nn.Module) and name not in decoders]
     seen = []
     for model in models:
         for blocks in offloading.block_lists(model):

@@ -23,9 +23,13 @@ from tools import reference, stock_rollout
 
 LONGER = "a large yellow triangle near the top edge"
 WINDOW = {"num_inference_steps": 4, "sde_steps": [1, 2]}
+# Each is close to a row of the quick tests.
+SLOW = {"flux2 dev editing", "flux2 dev", "krea2 turbo", "ltx 2.3", "ltx 2"}
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in FAMILIES]
+)
 def any_served(request, tmp_path_factory):
     return Served(FAMILIES[request.param], tmp_path_factory.mktemp("family") / "model")
 
@@ -172,6 +176,7 @@ def test_the_drift_is_zero_with_gradients_on_in_any_batch(served, dtype):
     assert training.drift(policy, batch[:3], size=2) == 0.0
 
 
+@pytest.mark.slow
 def test_in_int8_the_drift_is_zero_after_updates_with_or_without_the_floats_and_the_result_is_near_theirs(served):
     policy, local = served.policy(torch.bfloat16), served.serve(torch.bfloat16, quantization="int8")
     trained = [weight for weight in policy.parameters() if weight.requires_grad]
