@@ -96,6 +96,7 @@ FLAGS: dict[str, tuple[Any, Any, str]] = {
     "init_method": (str, "env://", "how the ranks find each other"),
 }
 DEFAULTS: dict[str, Any] = {name: default for name, (_, default, _) in FLAGS.items()} | {"recipe": None}
+ATTENTION = r"\.\d+\.\w*(attn|attention)\d?\."
 AUTHORS = {
     "iterations": 100_000,
     "group_size": 24,
@@ -105,7 +106,7 @@ AUTHORS = {
     "updates": 2,
     "batch_size": 9,
     "lora_rank": 32,
-    "lora_layers": r"\.\d+\.(attn|attention)\.|^blocks\.\d+\.attn\d\.",  # not SD3.5's attn2; the last is Wan's
+    "lora_layers": ATTENTION,
     "lr": 3e-4,
     "weight_decay": 1e-4,
     "global_std": True,
@@ -235,6 +236,9 @@ def with_lora(base: Any, name: str, flags: argparse.Namespace) -> Any:
         return PeftModel.from_pretrained(base, folder, is_trainable=True)
     linears = [key for key, layer in base.named_modules() if isinstance(layer, torch.nn.Linear)]
     targets = [key for key in linears if re.search(flags.lora_layers, key)]
+    if flags.lora_layers == ATTENTION and isinstance(base, diffusers.SD3Transformer2DModel):
+        # The authors leave out SD3.5's second attention.
+        targets = [key for key in targets if ".attn2." not in key]
     if not targets:
         raise invalid("--lora-layers", f"matches no linear layer; they have names such as {linears[len(linears) // 2]}")
     alpha = flags.lora_alpha or flags.lora_rank * (2 if flags.recipe else 1)
