@@ -12,15 +12,21 @@ _TEXT_WIDTH = 12
 _TEXT_LAYERS = 2
 
 
-def ltx2(later: bool = True, **sizes: Any) -> Any:
-    """With `later`, 2.3: gated attention, a modulated prompt, and a vocoder that extends the bandwidth."""
+def ltx2(later: bool = True, published_latents: bool = False, **sizes: Any) -> Any:
+    """With `later`, 2.3: gated attention, a modulated prompt, and a vocoder that extends the bandwidth. Other trainers
+    have the published latents' strides and channels written into their code.
+    """
+    levels, patch, channels, audio_channels = (3, 4, 128, 8) if published_latents else (2, 2, 16, 4)
     config: dict[str, Any] = {
         "num_layers": 2,
         "num_attention_heads": 2,
         "attention_head_dim": 12,
         "audio_attention_head_dim": 8,
     }
-    config |= {"in_channels": 16, "out_channels": 16, "audio_in_channels": 16, "audio_out_channels": 16} | sizes
+    config |= (
+        dict.fromkeys(("in_channels", "out_channels", "audio_in_channels", "audio_out_channels"), channels) | sizes
+    )
+    mel_bins = 4 * config["audio_in_channels"] // audio_channels
     heads = config["num_attention_heads"]
     widths = heads * config["attention_head_dim"], heads * config["audio_attention_head_dim"]
     switches = ("gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod", "perturbed_attn")
@@ -32,7 +38,7 @@ def ltx2(later: bool = True, **sizes: Any) -> Any:
         audio_cross_attention_dim=widths[1],
         caption_channels=_TEXT_WIDTH,
         use_prompt_embeddings=not later,
-        vae_scale_factors=(4, 8, 8),
+        vae_scale_factors=(2**levels, patch * 2**levels, patch * 2**levels),
         rope_type="split" if later else "interleaved",
     )
     shifts = {"base_image_seq_len": 1024, "max_image_seq_len": 4096, "base_shift": 0.95, "max_shift": 2.05}
@@ -44,31 +50,31 @@ def ltx2(later: bool = True, **sizes: Any) -> Any:
         connectors=_connectors(later, widths if later else (_TEXT_WIDTH, _TEXT_WIDTH)),
         vae=diffusers.AutoencoderKLLTX2Video(
             latent_channels=config["in_channels"],
-            block_out_channels=(32, 64),
-            down_block_types=("LTX2VideoDownBlock3D",) * 2,
-            decoder_block_out_channels=(16, 32),
-            layers_per_block=(1, 1, 1),
-            decoder_layers_per_block=(1, 1, 1),
-            spatio_temporal_scaling=(True, True),
-            decoder_spatio_temporal_scaling=(True, True),
-            decoder_inject_noise=(False,) * 3,
-            downsample_type=("spatiotemporal",) * 2,
-            upsample_type=("spatiotemporal",) * 2,
-            upsample_residual=(True, True),
-            upsample_factor=(2, 2),
-            patch_size=2,
+            block_out_channels=(32, 64, 128)[:levels],
+            down_block_types=("LTX2VideoDownBlock3D",) * levels,
+            decoder_block_out_channels=(16, 32, 64)[:levels],
+            layers_per_block=(1,) * (levels + 1),
+            decoder_layers_per_block=(1,) * (levels + 1),
+            spatio_temporal_scaling=(True,) * levels,
+            decoder_spatio_temporal_scaling=(True,) * levels,
+            decoder_inject_noise=(False,) * (levels + 1),
+            downsample_type=("spatiotemporal",) * levels,
+            upsample_type=("spatiotemporal",) * levels,
+            upsample_residual=(True,) * levels,
+            upsample_factor=(2,) * levels,
+            patch_size=patch,
             decoder_causal=False,
             decoder_spatial_padding_mode="zeros",
         ),
-        audio_vae=_audio_vae(config["audio_in_channels"]),
-        vocoder=_vocoder(later, 2 * config["audio_in_channels"]),
+        audio_vae=_audio_vae(config["audio_in_channels"], audio_channels, mel_bins),
+        vocoder=_vocoder(later, 2 * mel_bins),
     )
 
 
-def _audio_vae(width: int) -> Any:
+def _audio_vae(width: int, channels: int, mel_bins: int) -> Any:
     """Its statistics have as many numbers as its first layer has channels."""
     vae = diffusers.AutoencoderKLLTX2Audio(
-        base_channels=width, ch_mult=(1, 1, 1), num_res_blocks=1, latent_channels=4, mel_bins=width
+        base_channels=width, ch_mult=(1, 1, 1), num_res_blocks=1, latent_channels=channels, mel_bins=mel_bins
     )
     vae.latents_mean.uniform_(-0.2, 0.2)
     vae.latents_std.uniform_(0.8, 1.2)

@@ -62,9 +62,8 @@ def differences(served, meshes, quantization=None):
     family, placement = local.denoiser.model, local.denoiser.placement
     rows, lora = rows_of(served, local), peft_model.adapter_tensors(served.policy(torch.bfloat16))
     lora = {key: torch.as_tensor(tensor).detach() for key, tensor in lora.items()}
-    expected = outcomes(
-        Rank(type(family)(family.checkpoint), placement, DenoiserOptions(quantization=quantization)), rows, lora
-    )
+    alone = Rank(type(family)(family.checkpoint), placement, DenoiserOptions(quantization=quantization))
+    expected = outcomes(alone, rows, lora)
     assert not all(map(torch.equal, expected[0], expected[2])) and all(map(torch.equal, expected[0], expected[3]))
     found = {}
     for layout, options in LAYOUTS.items():
@@ -74,7 +73,7 @@ def differences(served, meshes, quantization=None):
         rank = Rank(type(family)(family.checkpoint), placement, options, meshes[options.sequence_parallel])
         ours = outcomes(rank, rows, lora)
         held = [getattr(weight, "_local_tensor", weight).numel() for weight in rank.models["transformer"].parameters()]
-        found[layout] = {"share": sum(held) / sum(map(torch.Tensor.numel, family.parts["transformer"].parameters()))}
+        found[layout] = {"share": sum(held) / sum(map(torch.Tensor.numel, alone.models["transformer"].parameters()))}
         if dist.get_rank() == 0:
             pairs = [pair for both in zip(ours, expected, strict=True) for pair in zip(*both, strict=True)]
             found[layout]["differing"] = sum(not torch.equal(*pair) for pair in pairs)

@@ -107,11 +107,11 @@ def gradient_error(model, plain, batch, exact=True):
     training.log_prob(plain, batch, exact=exact).sum().backward()
     ours, expected = [], []
     for name in model:
-        for own, other in zip(model[name].parameters(), plain[name].parameters(), strict=True):
-            if own.requires_grad:
-                found = torch.zeros_like(own) if own.grad is None else own.grad
-                ours.append((found.full_tensor() if hasattr(found, "full_tensor") else found).flatten())
-                expected.append((torch.zeros_like(other) if other.grad is None else other.grad).flatten())
+        trained = ([weight for weight in side[name].parameters() if weight.requires_grad] for side in (model, plain))
+        for own, other in zip(*trained, strict=True):
+            found = torch.zeros_like(own) if own.grad is None else own.grad
+            ours.append((found.full_tensor() if hasattr(found, "full_tensor") else found).flatten())
+            expected.append((torch.zeros_like(other) if other.grad is None else other.grad).flatten())
     mean = torch.cat(expected) / 2
     dist.all_reduce(mean)
     return float((torch.cat(ours) - mean).norm() / mean.norm())

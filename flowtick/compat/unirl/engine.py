@@ -14,7 +14,7 @@ from unirl.utils.dtypes import parse_torch_dtype
 
 from flowtick.client.blocking import Client
 from flowtick.compat import layouts, lora
-from flowtick.compat.unirl import families, samples, sensenova
+from flowtick.compat.unirl import families, ltx2, samples, sensenova
 from flowtick.compat.unirl.backend import QUANTIZATION
 from flowtick.errors import Error, invalid
 from flowtick.launcher.stack import serve
@@ -29,6 +29,7 @@ FAMILIES = {
     "ZImagePipelineConfig": families.ZImage,
     "WAN21PipelineConfig": families.Wan21,
     "WAN22PipelineConfig": families.Wan22,
+    "LTX2PipelineConfig": ltx2.Ltx2,
     "SenseNovaU1PipelineConfig": sensenova.SenseNova,
 }
 

@@ -88,6 +88,10 @@ class Family:
         """One sample's noise from UniRL, as the stack takes it."""
         return noise
 
+    def other_noise(self, recipe: Any, params: Any) -> Tensors:
+        """The keywords for all samples' noise of a state's further parts."""
+        return {}
+
     def state(self, latents: Tensor, params: Any) -> Tensor:
         """One sample's latents from the stack, as UniRL holds them."""
         return latents

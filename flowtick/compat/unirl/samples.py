@@ -5,20 +5,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from unirl.sde.noise import derive_denoise_step_seed
 from unirl.types.noise_recipe import NoiseRecipe
 from unirl.types.segments.latent import LatentSegment
 
 from flowtick import v1 as pb
 from flowtick.client.result import Result
+from flowtick.compat.unirl import ltx2
 from flowtick.compat.unirl.families import Family, Tensors
 from flowtick.errors import invalid, quote
+from flowtick.models.ltx2 import audio_tokens
 from flowtick.protocol.parameters import IMAGE
+from flowtick.sde import part_name
 
 _SDE_TYPES = {"flow": "sde", "cps": "cps", "dance": "dance_sde"}
 _UNSUPPORTED = ("taylor_cache_interval", "taylor_cache_order", "distilled_guidance_scale", "strength")
 # A result's tensors that have one shape for all the prompts of a sample.
-_OF_OUTPUTS = ("pixels", "latents", "all_latents", "all_next_latents", "all_log_probs")
+_STATES = ("latents", "all_latents", "all_next_latents")
+_OF_OUTPUTS = ("pixels", "audio", "all_log_probs", *_STATES, *(part_name(name, "audio") for name in _STATES))
 
 
 def sde_type(strategy: Any) -> str:
@@ -78,7 +83,9 @@ def groups(family: Family, sample: Any) -> list[dict[str, Any]]:
     images = inputs[1].to_list() if len(inputs) > 1 else None
     part = sample.parts[-1]
     params = part.sampling_params
-    noise = NoiseRecipe.from_sample(sample).resolve()
+    recipe = NoiseRecipe.from_sample(sample)
+    noise = recipe.resolve()
+    others = {} if noise is None else family.other_noise(recipe, params)
     requests = []
     for _, members in itertools.groupby(range(part.batch_size), part.group_ids.__getitem__):
         rows = list(members)
@@ -89,6 +96,7 @@ def groups(family: Family, sample: Any) -> list[dict[str, Any]]:
             request["seeds"] = [derive_denoise_step_seed(params.seed, 0, part.sample_ids[row]) % 2**32 for row in rows]
         if noise is not None:
             request["latents"] = torch.stack([family.initial_latents(noise[row], params) for row in rows])
+            request |= {name: tensor[rows] for name, tensor in others.items()}
         elif params.init_same_noise:
             request["share_initial_noise"] = True
         requests.append(request)
@@ -103,7 +111,11 @@ def filled(family: Family, part: Any, prompts: Sequence[str], results: Sequence[
     conditions = {name: first.concat([group[name] for group in of_groups]) for name, first in of_groups[0].items()}
     tensors = {name: torch.cat([one[name] for one in each]) for name in _OF_OUTPUTS if name in each[0]}
     primitives = family.primitives(tensors["pixels"].movedim(-1, -3) / 255)
-    return part.fill(segment=_segment(family, params, tensors, kind), primitives=primitives, conditions=conditions)
+    media = {"primitives": primitives}
+    if "audio" in tensors:
+        primitives["audio"] = ltx2.sounds(tensors["audio"])
+        media["primitive_metadata"] = {"audio": {"sample_rate": results[0].audio_sample_rate}}
+    return part.fill(segment=_segment(family, params, tensors, kind), conditions=conditions, **media)
 
 
 def _for_each_output(result: Result) -> Tensors:
@@ -121,21 +133,29 @@ def _noisy_steps(params: Any) -> list[int]:
     return sorted(set(params.sde_indices or []))
 
 
-def _segment(family: Family, params: Any, tensors: Tensors, kind: str) -> Any:
-    """The states on each side of every noisy step, and the last. They stay in fp32, as the log-probs need."""
-    steps = _noisy_steps(params)
+def _states(params: Any, tensors: Tensors, part: str) -> dict[int, Tensor]:
+    """Those on each side of every noisy step, and the last. They stay in fp32, as the log-probs need."""
+    last, before, after = (tensors.get(part_name(name, part)) for name in _STATES)
     states = {}
-    for slot, step in enumerate(steps):
-        states[step] = tensors["all_latents"][:, slot]
-        if "all_next_latents" in tensors:
-            states[step + 1] = tensors["all_next_latents"][:, slot]
-        else:
-            states[step + 1] = tensors["all_latents"][:, slot + 1]
-    states[len(params.sigmas) - 1] = tensors["latents"]
+    for slot, step in enumerate(_noisy_steps(params)):
+        assert before is not None
+        states[step] = before[:, slot]
+        states[step + 1] = before[:, slot + 1] if after is None else after[:, slot]
+    assert last is not None
+    return states | {len(params.sigmas) - 1: last}
+
+
+def _segment(family: Family, params: Any, tensors: Tensors, kind: str) -> Any:
+    steps = _noisy_steps(params)
+    states = _states(params, tensors, "")
     stacked = torch.stack(list(states.values()), 1)  # [samples, states, ...]
     theirs = torch.stack([family.state(latents, params) for latents in stacked.flatten(0, 1)])
+    audio = None
+    if "audio_latents" in tensors:
+        audio = audio_tokens(torch.stack(list(_states(params, tensors, "audio").values()), 1))
     return LatentSegment(
         latents=theirs.unflatten(0, stacked.shape[:2]),
+        aux_latents=audio,
         indices=torch.tensor(list(states)),
         sigmas=family.sigmas(params),
         sde_logp=family.log_probs(tensors["all_log_probs"], params, kind) if steps else None,

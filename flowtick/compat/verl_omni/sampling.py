@@ -37,9 +37,12 @@ def check_algorithm(algorithm: Any) -> None:
 
 
 def keywords(
-    sampling_params: Mapping[str, Any], algorithm: str = "flow_grpo", defaults: Mapping[str, Any] | None = None
+    sampling_params: Mapping[str, Any],
+    algorithm: str = "flow_grpo",
+    defaults: Mapping[str, Any] | None = None,
+    later: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """`defaults` are those of the installed verl-omni's configs."""
+    """`defaults` are those of the installed verl-omni's configs. The caller reads the keys in `later`."""
     if not isinstance(sampling_params, Mapping):
         raise invalid("sampling_params", f"must be a dict, not {quote(sampling_params)}")
     given = {name: _plain(value) for name, value in sampling_params.items() if value is not None}
@@ -59,6 +62,8 @@ def keywords(
     for name, value in given.items():
         if name in _SAME:
             found[name] = value
+        elif name in later:
+            continue
         elif name not in idle:
             raise invalid(name, "is not supported by flowtick's rollouts; leave it unset")
         elif value != idle[name]:

@@ -12,8 +12,8 @@ import torch
 from flowtick import v1 as pb
 from flowtick.client.aio import AsyncClient
 from flowtick.compat import lora
-from flowtick.compat.verl_omni import dance, fields, media, sampling
-from flowtick.errors import Error
+from flowtick.compat.verl_omni import dance, fields, ltx2, media, sampling
+from flowtick.errors import Error, invalid
 from flowtick.protocol.adapter_keys import FIRST, SECOND
 
 ADAPTER = "verl"
@@ -90,14 +90,11 @@ class RolloutServer:
 
         `session_id` is for engines that keep a conversation's cache, which a rollout has not.
         """
-        asked = sampling.keywords(sampling_params, self._algorithm, self._defaults)
         sent = {"prompt_ids": prompt_ids, "prompt_mask": prompt_mask, "negative_prompt_ids": negative_prompt_ids}
         if not await self._admitted():
-            return self._aborted(asked, self.global_steps)
+            return self._aborted(sampling_params, self.global_steps)
         began = self.global_steps
-        task = asyncio.create_task(
-            self._rollout(sent | others, asked | {"priority": priority or None}, sampling_params)
-        )
+        task = asyncio.create_task(self._rollout(sent | others, sampling_params, priority))
         self._running[task] = request_id
         try:
             # Unlike awaiting the task, this tells an abort, which cancels it, from a cancel of this call.
@@ -106,7 +103,7 @@ class RolloutServer:
             task.cancel()
             del self._running[task]
         if task.cancelled() or (isinstance(error := task.exception(), Error) and error.code == grpc.StatusCode.ABORTED):
-            return self._aborted(asked, began)
+            return self._aborted(sampling_params, began)
         return self._deliver(task.result())
 
     async def _admitted(self) -> bool:
@@ -122,19 +119,25 @@ class RolloutServer:
                 if self._admitting.is_set():
                     return True
 
-    def _aborted(self, asked: Mapping[str, Any], global_steps: int | None) -> Any:
-        nothing = torch.empty(0, dtype=torch.float32 if asked["output_type"] == "latent" else torch.uint8)
+    def _aborted(self, theirs: Mapping[str, Any], global_steps: int | None) -> Any:
+        nothing = torch.empty(0, dtype=torch.float32 if theirs.get("output_type") == "latent" else torch.uint8)
         return self._deliver(Output(nothing, stop_reason="aborted", extra_fields={"global_steps": global_steps}))
 
     def _deliver(self, output: Output) -> Any:
         """The Ray actor turns it into verl-omni's own class."""
         return output
 
-    async def _rollout(self, sent: Mapping[str, Any], asked: dict[str, Any], theirs: Mapping[str, Any]) -> Output:
+    async def _rollout(self, sent: Mapping[str, Any], theirs: Mapping[str, Any], priority: int) -> Output:
         if self._capabilities is None:
             self._capabilities = await self.client.capabilities()
         served = self._capabilities
-        request = fields.prompts(sent, served) | asked | sampling.scales(asked, served)
+        has_sound = served.HasField("audio")
+        asked = sampling.keywords(theirs, self._algorithm, self._defaults, ltx2.KEYS if has_sound else ())
+        request = fields.prompts(sent, served) | asked | sampling.scales(asked, served) | {"priority": priority or None}
+        if has_sound:
+            if self._algorithm != "flow_grpo" or self._names_media:
+                raise invalid("algorithm", "must be verl-omni 0.2's flow_grpo for a model with sound")
+            request |= ltx2.changes(request, theirs, served)
         if self._algorithm == "dance_grpo":
             trainers = {"true_cfg_scale": asked.get("true_cfg_scale", 1)}
             request |= dance.changes(request | trainers, theirs.get("global_steps"), served)
@@ -154,6 +157,8 @@ class RolloutServer:
         own = {name: tensor[0] for name, tensor in result.torch().items()}
         versions = {"global_steps": self._steps_at(version), "weights_version": result.weights_version}
         extra = fields.extra(result, own, self._algorithm, served) | versions
+        if has_sound:
+            extra |= ltx2.extra(result, own)
         if wants_clean:
             extra["latents_clean"] = own["latents"]
         if self._names_media:
@@ -162,7 +167,8 @@ class RolloutServer:
         elif asked["output_type"] == "latent":
             shown = {"diffusion_output": own["latents"]}
         else:
-            shown = {"diffusion_output": own["pixels"].movedim(-1, 0).contiguous()}  # a clip is [3, frames, H, W]
+            channels = 1 if has_sound else 0  # Wan's clip is [3, frames, H, W], and LTX-2's [frames, 3, H, W]
+            shown = {"diffusion_output": own["pixels"].movedim(-1, channels).contiguous()}
         return Output(log_probs=own.get("all_log_probs"), stop_reason="completed", extra_fields=extra, **shown)
 
     def _steps_at(self, version: int) -> int | None:

@@ -36,6 +36,16 @@ class Tokens(NamedTuple):
     rows: int
 
 
+def video_tokens(latents: Tensor) -> Tensor:
+    """[..., C, F, h, w] as the transformer reads it: [..., tokens, C]."""
+    return latents.flatten(-3).mT
+
+
+def audio_tokens(latents: Tensor) -> Tensor:
+    """[..., C, L, bins] as the transformer reads it: [..., L, C · bins]."""
+    return latents.transpose(-3, -2).flatten(-2)
+
+
 class Ltx2(FlowModel):
     pipeline = "LTX2Pipeline"
     architecture = Ltx2Transformer
@@ -181,8 +191,8 @@ class Ltx2(FlowModel):
             latents = torch.cat([inputs.prompt[FIRST_FRAME], latents[:, :, 1:]], 2)
             timestep = F.pad(timestep[:, None].expand(-1, (frames - 1) * rows * columns), (rows * columns, 0))
         return {
-            "hidden_states": latents.flatten(2).mT,
-            "audio_hidden_states": audio.transpose(1, 2).flatten(2),
+            "hidden_states": video_tokens(latents),
+            "audio_hidden_states": audio_tokens(audio),
             "encoder_hidden_states": inputs.prompt["prompt_embeds"],
             "audio_encoder_hidden_states": inputs.prompt["audio_prompt_embeds"],
             **{"timestep": timestep, "audio_timestep": inputs.timesteps, "sigma": inputs.timesteps},

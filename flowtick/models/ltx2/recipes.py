@@ -26,6 +26,12 @@ _UNGUIDED = {"guidance_scale": 1.0, "stg_scale": 0.0, "modality_scale": 1.0, "gu
 SCALES = (*_GUIDED, *(f"audio_{name}" for name in _GUIDED))
 
 
+def plain_guidance(scale: float) -> dict[str, float]:
+    """Classifier-free guidance alone, with one scale for both parts, as other trainers have it."""
+    scales = _UNGUIDED | {"guidance_scale": scale}
+    return scales | {f"audio_{name}": value for name, value in scales.items()}
+
+
 def defaults(config: Mapping[str, Any], scheduler_config: Mapping[str, Any]) -> pb.Request:
     """2.3 modulates its attention to the prompt, and a distilled release's scheduler has no shift."""
     is_later = config.get("cross_attn_mod")

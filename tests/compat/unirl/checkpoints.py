@@ -13,6 +13,7 @@ import transformers
 from tests.support.sensenova_cases import MODEL
 from tools import random_families as made
 from tools import random_model
+from tools.random_ltx2 import ltx2
 
 
 def sd3(folder):
@@ -118,6 +119,14 @@ FAMILIES = {
     "wan21 from an image": Family(_of(wan, from_image=True), "wan21", "WAN21", **WAN, sampling=CLIP, takes_image=True),
     "wan22": Family(_of(wan, two=True), **WAN22, sampling=CLIP | {"guidance_scale_2": 2.0}),
     "wan22 from an image": Family(_of(wan, two=True, from_image=True), **WAN22, sampling=CLIP, takes_image=True),
+    "ltx2": Family(
+        _of(ltx2, later=False, published_latents=True),
+        "ltx2",
+        "LTX2",
+        "LTX2VideoTransformerBlock",
+        config={"enable_audio": True, "max_sequence_length": 16},
+        sampling={"num_frames": 9},
+    ),
     "sensenova_u1": Family(
         sensenova,
         "sensenova_u1",

@@ -15,7 +15,7 @@ from tests.support.checks import refused
 
 SMALL = {"height": 64, "width": 96, "num_inference_steps": 4, "guidance_scale": 3.0, "eta": 0.7}
 PROMPTS = Texts(texts=["a red circle on the left", "a square"])
-IN_CI = ("qwen_image", "qwen_image_edit_plus", "flux2_klein editing", "z_image", "wan22", "sensenova_u1")
+IN_CI = ("qwen_image", "qwen_image_edit_plus", "flux2_klein editing", "z_image", "wan22", "ltx2", "sensenova_u1")
 
 
 class Pair:
@@ -55,15 +55,23 @@ def test_without_noise_the_latents_are_those_of_unirls_own_pipeline(pair, monkey
     # As the tiny checkpoint has them.
     monkeypatch.setattr("unirl.models.qwen_image_edit_plus.vae._VAE_IMAGE_AREA", 64**2)
     monkeypatch.setattr("unirl.models.qwen_image_edit_plus.text_embed.CONDITION_IMAGE_AREA", 24**2)
-    asked = pair.request(sde_indices=[])
+    asked = pair.request(sde_indices=[], eta=0.0)  # to UniRL's LTX-2, an empty list means every step
     ours = pair.engine.generate(asked).parts[-1]
     if "video" in ours.primitives:
-        assert [clip.frames.shape for clip in ours.primitives["video"].to_list()] == [(5, 3, 64, 96)] * 4
+        frames = pair.family.sampling["num_frames"]
+        assert [clip.frames.shape for clip in ours.primitives["video"].to_list()] == [(frames, 3, 64, 96)] * 4
         monkeypatch.setattr(pair.pipeline.vae_decode, "decode", lambda _: ours.primitives["video"])
         if pair.family.takes_image:
             return  # UniRL's code for Wan's VAE cannot load a tiny one, so it cannot encode the image
     theirs = pair.pipeline.generate(asked).parts[-1]
-    torch.testing.assert_close(ours.segment.latents, theirs.segment.latents, atol=1e-3, rtol=0)
+    torch.testing.assert_close(ours.segment.latents[:, -1], theirs.segment.latents[:, -1], atol=1e-3, rtol=0)
+    if "audio" in theirs.primitives:
+        torch.testing.assert_close(
+            ours.segment.aux_latents[:, -1], theirs.segment.aux_latents[:, -1], atol=1e-3, rtol=0
+        )
+        waveforms = [[one.waveform for one in part.primitives["audio"].to_list()] for part in (ours, theirs)]
+        torch.testing.assert_close(*waveforms, atol=1e-3, rtol=0)
+        assert ours.primitive_metadata == theirs.primitive_metadata
     if "image" in ours.primitives:
         pixels = [part.primitives["image"].packed_pixels for part in (ours, theirs)]
         torch.testing.assert_close(*pixels, atol=1 / 255, rtol=0)
@@ -84,6 +92,7 @@ def test_unirls_replay_finds_the_log_probs(pair):
     ("name", "change"),
     [
         ("z_image", {"vae_ckpt_path": "another"}),
+        ("ltx2", {"enable_audio": False}),
         ("flux2_klein", {"qwen3_extraction_layers": [1, 2, 3]}),
         ("qwen_image_edit_plus", {"use_condition_image_prompt": False}),
     ],

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas
@@ -16,7 +17,7 @@ from demo_recipe import CHAT, SETTINGS, SYSTEM
 from PIL import Image
 
 from flowtick.models.qwen_image import edit
-from tools import random_families
+from tools import random_families, random_ltx2
 
 pytestmark = pytest.mark.timeout(1800)
 # Under FSDP2, verl-omni collects a LoRA only from the blocks, so this one adapts no layer outside them.
@@ -84,6 +85,16 @@ RECIPES = {
         reward.custom_reward_function.path=pkg://demo_recipe reward.custom_reward_function.name=brightness
         """,
         random_families.wan,
+        USERS_WORDS,
+    ),
+    "ltx2": Recipe(
+        """
+        rollout.agent.default_agent_loop=ltx2_diffusion_single_turn_agent rollout.pipeline.output_type=pt
+        rollout.pipeline.true_cfg_scale=1.0 rollout.pipeline.guidance_scale=4.0 rollout.pipeline.num_frames=9
+        rollout.algo.sde_type=cps rollout.algo.sde_contiguous=false rollout.algo.sde_window_seed=42
+        """,
+        "reward.custom_reward_function.path=pkg://demo_recipe reward.custom_reward_function.name=brightness",
+        partial(random_ltx2.ltx2, published_latents=True),
         USERS_WORDS,
     ),
 }
