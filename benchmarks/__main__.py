@@ -11,7 +11,19 @@ from pathlib import Path
 import torch
 
 import flowtick
-from benchmarks import algorithms, host_time, iteration, layouts, load, matmul, measure, published, rollouts, thinker
+from benchmarks import (
+    algorithms,
+    gateway_cost,
+    host_time,
+    iteration,
+    layouts,
+    load,
+    matmul,
+    measure,
+    published,
+    rollouts,
+    thinker,
+)
 from tools import random_model, reference
 
 # The commit that the `host` row is measured against.
@@ -53,6 +65,7 @@ def main(
             f"The host's time for a pass of full-size Qwen-Image with a LoRA, launches stubbed, against `{RELEASE}`",
             lambda: host_time.race(RELEASE, 3 * rounds),
         ),
+        "gateway": ("The gateway's CPU time for a rollout of one output", lambda: gateway_cost.report(folder, rounds)),
         "matmul": ("A block's matmuls on 1,024 rows, by width", lambda: matmul.race(3 * rounds)),
         "groups": ("Small model: groups of 8 at 256²", lambda: race("groups", rollouts.groups)),
         "shared": (

@@ -53,7 +53,7 @@ async def main(flags: dict[str, Any]) -> None:
     serving = ServerOptions.pick(flags)
     server.check(serving)
     options.check_tokens(serving)
-    heap.reuse_message_buffers()
+    heap.reuse_message_buffers(limits.max_queue_bytes // 256)  # for jobs, which hold embeddings
 
     def pool(role: str) -> Pool:
         targets = [target.strip() for value in flags[role] for target in value.split(",")]

@@ -5,6 +5,7 @@ from typing import Any
 import diffusers
 import transformers
 from diffusers.pipelines.ltx2 import vocoder as vocoders
+from diffusers.pipelines.ltx2.connectors import LTX2TextConnectors
 
 from tools.random_families import tokenizer
 
@@ -102,7 +103,7 @@ def _connectors(later: bool, widths: tuple[int, int]) -> Any:
         }
         config |= {f"{side}_connector_{name}": size for name, size in own.items()}
         config |= {f"{side}_hidden_dim": width, f"{side}_gated_attn": later}
-    return diffusers.LTX2TextConnectors(caption_channels=_TEXT_WIDTH, text_proj_in_factor=_TEXT_LAYERS + 1, **config)
+    return LTX2TextConnectors(caption_channels=_TEXT_WIDTH, text_proj_in_factor=_TEXT_LAYERS + 1, **config)
 
 
 def _vocoder(later: bool, channels: int) -> Any:

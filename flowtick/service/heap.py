@@ -33,10 +33,11 @@ def returning_freed_memory() -> Iterator[None]:
         keep_freed_memory()
 
 
-def reuse_message_buffers() -> None:
-    """Have glibc keep a few freed buffers of an upload's size, and return every larger one at once."""
-    _mallopt(_M_MMAP_THRESHOLD, 2 * 2**20)
-    _mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
+def reuse_message_buffers(size: int = 0) -> None:
+    """Have glibc keep a few freed buffers of `size`, or of an upload's, and return every larger one at once."""
+    largest = min(max(size, 2 * 2**20), 32 * 2**20)  # glibc takes no more
+    _mallopt(_M_MMAP_THRESHOLD, largest)
+    _mallopt(_M_TRIM_THRESHOLD, 8 * largest)
 
 
 def _mallopt(setting: int, value: int) -> None:

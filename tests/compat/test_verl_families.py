@@ -207,3 +207,37 @@ def test_a_sync_reaches_the_one_of_wans_two_transformers_that_is_trained(tmp_pat
     steps = {"num_inference_steps": 8, "seed": 0, "sde_steps": [0, 6]}
     with forks.serve(folder, threads=torch.get_num_threads()) as stack:
         assert training.drift(models, asyncio.run(sync_and_roll_out(stack.address))) == 0
+
+
+@pytest.mark.parametrize(("contiguous", "window"), [(True, [0, 1]), (False, [0, 2])])
+def test_ltx2s_states_are_both_parts_tokens_in_the_window_of_the_trainers_step(contiguous, window, tmp_path):
+    """The windows are those that verl-omni's own pipeline draws at this seed and step."""
+    served = Served(FAMILIES["ltx 2.3"], tmp_path / "model")
+    clip = {"height": 32, "width": 48, "num_frames": 9, "num_inference_steps": 4, "max_sequence_length": 16}
+    asked = THEIRS | WINDOW | clip | {"true_cfg_scale": 1.0, "guidance_scale": 4.0, "output_type": "pt"}
+    asked |= {"sde_contiguous": contiguous, "sde_window_seed": 42, "global_steps": 1}
+    server = RolloutServer(InProcess(served.local))
+    output = asyncio.run(server.generate([1, 5, 6], asked, "a", negative_prompt_ids=[1]))
+    fields = output.extra_fields
+    assert (output.diffusion_output.shape, fields["video_seq_len"]) == ((9, 3, 32, 48), 72)
+    assert fields["audio"].shape[1] / fields["audio_sample_rate"] == pytest.approx(9 / 24, abs=0.05)
+
+    scheduler = served.stock.scheduler
+    scheduler.set_timesteps(sigmas=np.linspace(1, 1 / 4, 4), mu=0.95 + 1.1 * (72 - 1024) / 3072)
+    assert torch.equal(fields["all_timesteps"], scheduler.timesteps[window])
+    states, timesteps = fields["all_latents"], fields["all_timesteps"]
+    velocities = []
+    for prefix in ("", "negative_"):
+        prompts = (fields[f"{prefix}{name}"].expand(2, -1, -1) for name in ("prompt_embeds", "audio_prompt_embeds"))
+        sizes = {"num_frames": 3, "height": 4, "width": 6, "audio_num_frames": states.shape[1] - 72}
+        with torch.no_grad():
+            parts = served.stock.transformer(
+                states[:, :72], states[:, 72:], *prompts, timesteps, sigma=timesteps, **sizes
+            )
+        velocities.append(torch.cat(parts.to_tuple(), 1))
+    velocity = velocities[1] + 4 * (velocities[0] - velocities[1])
+    sigma, following = (scheduler.sigmas[torch.tensor(window) + shift].view(2, 1, 1) for shift in (0, 1))
+    scale = 0.8 * (sigma / (1 - sigma.clamp(max=scheduler.sigmas[1]))).sqrt()
+    mean = states + (following - sigma) * (velocity + scale**2 / (2 * sigma) * (states + (1 - sigma) * velocity))
+    expected = torch.distributions.Normal(mean, scale * (sigma - following).sqrt()).log_prob(fields["all_next_latents"])
+    torch.testing.assert_close(output.log_probs, expected.mean((1, 2)), atol=1e-5, rtol=0)

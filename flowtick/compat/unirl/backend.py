@@ -11,6 +11,7 @@ from unirl.utils.dtypes import parse_torch_dtype
 from flowtick.compat import trainers
 from flowtick.compat.unirl import sensenova
 from flowtick.errors import invalid
+from flowtick.models.sensenova.model import Block
 
 # The key of a LoRA's config by which the engine learns how the trainer computes.
 QUANTIZATION = "flowtick_quantization"
@@ -30,15 +31,16 @@ class Backend(FSDPBackend):
                 raise invalid(f"{name}.dropout", "is not part of a rollout, so the ratio would not be 1; set it to 0")
         if type(bundle).__name__ == "SenseNovaU1Bundle":
             bundle.transformer = sensenova.Trainable(bundle)
-            settings["block_class_names"] = [sensenova.Block.__name__]
+            settings["block_class_names"] = [Block.__name__]
         super().__init__(bundle=bundle, fsdp_cfg=fsdp_cfg, **settings)
         for module in self.model.modules():  # Wan 2.2 has two transformers
             if isinstance(module, ModelMixin):
                 trainers.prepare(module, self.weight_sync_dtype, quantization)
         self.quantization = quantization
-        for config in getattr(self.model, "peft_config", {}).values() if quantization else ():
+        if quantization:
             # Beside the tensors, UniRL's LoRA syncs carry only this dict to the engine.
-            config.to_dict = partial(_with_quantization, config.to_dict, quantization)
+            for config in getattr(self.model, "peft_config", {}).values():
+                config.to_dict = partial(_with_quantization, config.to_dict, quantization)
 
 
 def _with_quantization(to_dict: Callable[[], dict[str, Any]], quantization: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from unirl.sde.runtime import FlowMatchSchedulePolicy
 from flowtick.checkpoint import Checkpoint
 from flowtick.compat.unirl.families import Family, Tensors, on_exact_grid
 from flowtick.models.sensenova import source
-from flowtick.models.sensenova.model import Holder, SenseNovaModel
+from flowtick.models.sensenova.model import SenseNovaModel
 from flowtick.options import ModelOptions
 
 
@@ -68,13 +68,6 @@ class SenseNova(Family):
         return source.noise_scale(self._settings, params.height, params.width)
 
 
-class Block(Holder):
-    """A decoder's layer, under a name by which UniRL can find it to shard it."""
-
-    # As a trainer's own subclass, which adds no method, it counts as the stock layer.
-    __module__ = "unirl"
-
-
 class Trainable(nn.Module):
     """Takes the calls of UniRL's `SenseNovaU1TrainableModel`, and has the same names for its weights."""
 
@@ -90,8 +83,6 @@ class Trainable(nn.Module):
         for name in theirs:
             holder, _, key = name.rpartition(".")
             bundle.model.get_submodule(holder).register_parameter(key, None)
-        for block in self.model.get_submodule("language_model.model.layers").children():
-            block.__class__ = Block
 
     def forward(
         self,

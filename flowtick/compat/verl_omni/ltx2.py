@@ -22,6 +22,8 @@ KEYS = ("num_frames", "frame_rate", "sde_contiguous", "sde_window_seed")
 
 def changes(request: Mapping[str, Any], theirs: Mapping[str, Any], served: pb.Capabilities) -> dict[str, Any]:
     """To the keywords of a rollout. `theirs` is the sampling dict."""
+    if served.defaults.sigmas:
+        raise invalid("model", "is distilled, and verl-omni's schedule is the base model's; train that one")
     found: dict[str, Any] = {"num_frames": theirs.get("num_frames"), "fps": theirs.get("frame_rate")}
     if isinstance(found["fps"], float) and found["fps"].is_integer():
         found["fps"] = int(found["fps"])
@@ -32,21 +34,21 @@ def changes(request: Mapping[str, Any], theirs: Mapping[str, Any], served: pb.Ca
         return found  # for the gateway to refuse
     found |= recipes.plain_guidance(max(whole.guidance_scale, 1))
     tokens = int(np.prod(parameters.latent_shape(served, whole)[1:]))
-    found |= {"sigmas": request.get("sigmas") or _sigmas(served.model, steps, tokens), "flow_shift": 1.0}
+    found |= {"sigmas": request.get("sigmas") or _sigmas(steps, tokens), "flow_shift": 1.0}
     if whole.HasField("sde_window_size"):
         found |= {"sde_steps": _window(whole, theirs), "sde_window_size": None, "sde_window_range": None}
     return found
 
 
 @functools.lru_cache(maxsize=16)
-def _sigmas(model: str, steps: int, tokens: int) -> list[float]:
-    """The trainer looks each timestep up in a schedule whose shift follows the clip's size."""
-    import diffusers
+def _sigmas(steps: int, tokens: int) -> list[float]:
+    """The trainer looks each timestep up in the published scheduler's, with a shift that follows the clip's size."""
+    from diffusers import FlowMatchEulerDiscreteScheduler
     from diffusers.pipelines.ltx2.pipeline_ltx2 import calculate_shift
 
-    scheduler: Any = diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(model, subfolder="scheduler")
-    ends = (scheduler.config[name] for name in ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift"))
-    scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=calculate_shift(tokens, *ends))
+    make: Any = FlowMatchEulerDiscreteScheduler
+    scheduler = make(use_dynamic_shifting=True, shift_terminal=0.1)
+    scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=calculate_shift(tokens, 1024, 4096, 0.95, 2.05))
     return scheduler.sigmas[:-1].tolist()
 
 

@@ -33,6 +33,10 @@ class Holder(nn.Module):
             self.add_module(name, module)
 
 
+class Block(Holder):
+    """A decoder's layer, under a name by which a trainer can find it to shard it."""
+
+
 class SenseNovaModel(ModelMixin, ConfigMixin, PeftAdapterMixin):
     """All of the checkpoint but the encoder's vision tower. Its blocks are `language_model.model.layers`."""
 
@@ -140,7 +144,7 @@ def _check_settings(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None
         raise invalid("model", f"{path} has a deep head (fm_head_layers); give a SenseNova-U1 or U1.5 without")
 
 
-def _block(language: Mapping[str, Any]) -> Holder:
+def _block(language: Mapping[str, Any]) -> Block:
     width = language["hidden_size"]
     inner = language["intermediate_size"]
     heads, key_heads, head_dim = source.heads(language)
@@ -160,7 +164,7 @@ def _block(language: Mapping[str, Any]) -> Holder:
             up_proj=nn.Linear(width, inner, bias=False),
             down_proj=nn.Linear(inner, width, bias=False),
         )
-    return Holder(self_attn=Holder(**attention), **others)
+    return Block(self_attn=Holder(**attention), **others)
 
 
 def _norm(language: Mapping[str, Any], width: int) -> nn.RMSNorm:
