@@ -27,7 +27,7 @@ def changes(request: Mapping[str, Any], theirs: Mapping[str, Any], served: pb.Ca
     found: dict[str, Any] = {"num_frames": theirs.get("num_frames"), "fps": theirs.get("frame_rate")}
     if isinstance(found["fps"], float) and found["fps"].is_integer():
         found["fps"] = int(found["fps"])
-    whole = parameters.without(served.defaults)
+    whole = parameters.without(served.defaults, "sde_window_range")
     whole.MergeFrom(build({**request, **found}))
     steps = whole.num_inference_steps
     if not 0 < steps <= (served.limits.get("max_steps") or steps):

@@ -55,6 +55,8 @@ def test_without_noise_the_latents_are_those_of_unirls_own_pipeline(pair, monkey
     # As the tiny checkpoint has them.
     monkeypatch.setattr("unirl.models.qwen_image_edit_plus.vae._VAE_IMAGE_AREA", 64**2)
     monkeypatch.setattr("unirl.models.qwen_image_edit_plus.text_embed.CONDITION_IMAGE_AREA", 24**2)
+    # UniRL 0.2.0's pipeline for LTX-2 reads this, which its samples lack.
+    monkeypatch.setattr(Sample, "sample_ids", property(lambda own: own.parts[-1].sample_ids), raising=False)
     asked = pair.request(sde_indices=[], eta=0.0)  # to UniRL's LTX-2, an empty list means every step
     ours = pair.engine.generate(asked).parts[-1]
     if "video" in ours.primitives:

@@ -49,6 +49,11 @@ def family_settings(family):
     ]
     settings += [f"++bundle.config.{name}={value}" for name, value in family.config.items()]
     settings += [f"++sampling.{name}={value}" for name, value in family.sampling.items()]
+    if family.package == "ltx2":
+        settings += [
+            f"pipeline._target_={family.path('pipeline', 'Pipeline')}.from_bundle",
+            "+pipeline.config=${bundle.config}",
+        ]
     if "num_frames" in family.sampling:
         settings.append("+reward.backend.kind=video")
     return settings
