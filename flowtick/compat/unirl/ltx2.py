@@ -17,8 +17,8 @@ _AUDIO_CHANNELS = 8
 
 class Ltx2(Family):
     text_tensors: ClassVar = {"embeds": "prompt_embeds", "audio_embeds": "audio_prompt_embeds"}
-    # Otherwise UniRL's sound takes no noise, and counts in no log-prob.
-    fixed: ClassVar = {"enable_audio": True, "audio_joint_sde": True}
+    # Otherwise UniRL's sound counts in no log-prob, and its trainer rounds the states.
+    fixed: ClassVar = {"enable_audio": True, "audio_joint_sde": True, "trajectory_precision": "fp32"}
 
     def schedule(self) -> Any:
         from unirl.models.ltx2.schedule import build_ltx2_schedule_policy

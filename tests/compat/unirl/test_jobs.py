@@ -53,6 +53,7 @@ def family_settings(family):
         settings += [
             f"pipeline._target_={family.path('pipeline', 'Pipeline')}.from_bundle",
             "+pipeline.config=${bundle.config}",
+            "++bundle.config.trajectory_precision=fp32",
         ]
     if "num_frames" in family.sampling:
         settings.append("+reward.backend.kind=video")
