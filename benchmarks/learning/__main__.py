@@ -27,6 +27,7 @@ FAST = Recipe(example.ALGORITHMS["fast"])
 CHOSEN = {
     BASELINE: STOCK.changed(learning_rate=2e-3, updates=2, kl_weight=0.01),
     "best": FAST.changed(learning_rate=3e-3, updates=1, kl_weight=0.2),
+    "second": FAST.changed(learning_rate=2e-3, updates=2, kl_weight=0.2),
 }
 # Stock and `fast` each try all of these.
 SETTINGS: list[dict[str, Any]] = [
@@ -35,8 +36,6 @@ SETTINGS: list[dict[str, Any]] = [
     for weight in (0.01, 0.2)
 ]
 TUNING_SEEDS = (100, 101, 102)
-# No choice has been made on these.
-FIRST_REPORTED_SEED = 10
 _TIMED_ROUNDS = 3
 _TIMED_ITERATIONS = 6
 
@@ -81,12 +80,13 @@ def passes(curve: Curve) -> float:
 def tune(done: Runs) -> dict[str, Recipe]:
     """The other algorithms try the settings that were best for `fast`."""
     settings = done.best_settings("fast", FAST, SETTINGS)
-    ours = [FAST.changed(**settings)]
+    ours = [FAST.changed(**one) for one in SETTINGS]
     for name in ("mixgrpo", "tree", "scout"):
         recipe = Recipe(example.ALGORITHMS[name])
         ours.append(recipe.changed(**done.best_settings(name, recipe, [settings])))
     stock = STOCK.changed(**done.best_settings(BASELINE, STOCK, SETTINGS))
-    return {BASELINE: stock, "best": min(ours, key=done.cost)}
+    ours.sort(key=done.cost)
+    return {BASELINE: stock, "best": ours[0], "second": ours[1]}
 
 
 def paces(client: flowtick.Client, chosen: dict[str, Recipe]) -> dict[str, float]:
@@ -146,12 +146,12 @@ def main(flags: argparse.Namespace) -> None:
     for library in (diffusers, transformers):
         library.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    seeds = range(FIRST_REPORTED_SEED, FIRST_REPORTED_SEED + flags.seeds)
+    seeds = range(flags.first_seed, flags.first_seed + flags.seeds)
     serving = flowtick.serve(device="cpu", threads=1, quantization=flags.quantization)
     with serving as stack, flowtick.Client(stack.address) as client:
         done = Runs(client, flags)
         tuned = tune(done) if flags.tune else CHOSEN
-        every = {BASELINE: tuned[BASELINE], "flowgrpo": tuned[BASELINE]._replace(stock=False), "best": tuned["best"]}
+        every = tuned | {"flowgrpo": tuned[BASELINE]._replace(stock=False)}
         chosen = {name: every[name] for name in flags.recipes}
         curves = {}
         for name, recipe in chosen.items():
@@ -166,12 +166,13 @@ def main(flags: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [BASELINE, "flowgrpo", "best"]
+    names = [BASELINE, "flowgrpo", "best", "second"]
     parser.add_argument("--recipes", nargs="+", choices=names, default=names, help="the rows to measure")
     parser.add_argument("--tune", action="store_true", help="choose the recipes again, on the tuning seeds")
     parser.add_argument("--quantization", help="of the stack, such as int8; stock stays in floats")
     parser.add_argument("--iterations", type=int, default=70, help="after which a run is given up")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--first-seed", type=int, default=10)
     parser.add_argument("--out", type=Path, default=Path("out/learning"))
     parser.add_argument("--resume", action="store_true", help="keep the runs that --out holds")
     main(parser.parse_args())
