@@ -160,12 +160,13 @@ class Stock(Trainer):
         scheduler = self.pipeline.scheduler
         generators = [torch.Generator().manual_seed(one) for one in reference.group_seeds(seed, num_outputs_per_prompt)]
         scale = keywords.get("true_cfg_scale") or keywords["guidance_scale"]
-        indices = iter(range(keywords["num_inference_steps"]))
+        index = 0
         calls: list[dict[str, Any]] = []
         window = []
 
         def step(velocity: Tensor, timestep: Tensor, latents: Tensor, return_dict: bool) -> tuple[Tensor]:
-            index, sigmas = next(indices), scheduler.sigmas
+            nonlocal index
+            sigmas = scheduler.sigmas
             before, velocity = latents.float(), velocity.float()
             noise = torch.stack([torch.randn(before.shape[1:], generator=one) for one in generators])
             if index in sde_steps:
@@ -176,9 +177,18 @@ class Stock(Trainer):
             else:
                 after = before + (sigmas[index + 1] - sigmas[index]) * velocity
             calls.clear()
+            index += 1
             return (after.to(latents.dtype),)
 
-        noting = self.policy.register_forward_pre_hook(lambda _, __, named: calls.append(named), with_kwargs=True)
+        def note(_: Any, given: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            if "true_cfg_scale" in keywords:
+                # In bf16, Qwen-Image's pipeline rounds a timestep twice, and a random model is not smooth in it.
+                time = (scheduler.timesteps[index] / 1000).to(named["timestep"])
+                named["timestep"] = time.expand_as(named["timestep"])
+            calls.append(named)
+            return given, named
+
+        noting = self.policy.register_forward_pre_hook(note, with_kwargs=True)
         with noting, mock.patch.object(scheduler, "step", step):
             made = self.generate(generators, **keywords)
         return np.stack(made.images), window

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowtick.errors import invalid
 from flowtick.nn import blocks, embeddings
 from flowtick.nn.adapters import LoraSpans, lora_spans
 from flowtick.nn.architecture import Architecture, Sample, require, unpadded
@@ -60,6 +61,9 @@ class QwenImageTransformer(Architecture):
             shapes = img_shapes[index] if len(img_shapes) > 1 else img_shapes[0]
             if isinstance(shapes[0], int):
                 shapes = [shapes]
+            if sum(map(math.prod, shapes)) != hidden_states.shape[1]:
+                problem = f"is {shapes}, and a sample has {hidden_states.shape[1]} tokens"
+                raise invalid("img_shapes", f"{problem}; list the output's shape and each input image's")
             others: dict[str, Any] = {"shapes": tuple(map(tuple, shapes))}
             if additional_t_cond is not None:
                 others["colours"] = additional_t_cond[index]

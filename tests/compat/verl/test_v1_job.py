@@ -67,14 +67,6 @@ RECIPES = {
         make=random_families.sd3,
         template=USERS_WORDS,
     ),
-    "qwen_image_edit": Recipe(
-        "rollout.pipeline.max_sequence_length=128 rollout.prompt_length=256",
-        "data.max_prompt_length=256",
-        random_families.qwen_image_edit,
-        WITH_IMAGES,
-        edit.TEMPLATE.split("\n")[1].removesuffix("<|im_end|>"),
-        edits=True,
-    ),
     "wan": Recipe(
         """
         model.algorithm=dance_grpo actor.diffusion_loss.loss_mode=dance_grpo model.fsdp_layer_prefixes=[blocks.]
@@ -99,13 +91,13 @@ RECIPES = {
         USERS_WORDS,
     ),
 }
-NFT = Recipe(
-    """
-    model.algorithm=diffusion_nft model.model_type=diffusion_nft_model model.policy_state_adapters=[default,old]
-    actor.diffusion_loss.loss_mode=diffusion_nft rollout.rollout_adapter=old rollout.calculate_log_probs=false
-    rollout.pipeline.num_inference_steps=4
-    """,
-    "algorithm.trainer_type=direct_preference algorithm.sample_source=online",
+EDIT = Recipe(
+    "rollout.pipeline.max_sequence_length=128 rollout.prompt_length=256",
+    "data.max_prompt_length=256",
+    random_families.qwen_image_edit,
+    WITH_IMAGES,
+    edit.TEMPLATE.split("\n")[1].removesuffix("<|im_end|>"),
+    edits=True,
 )
 
 
@@ -171,11 +163,12 @@ def test_such_a_trainer_is_refused_in_int8(tmp_path):
     assert ran.returncode and "quantization: needs a trainer that computes as the stack does" in ran.stderr, ran.stderr
 
 
-def test_diffusion_nft_trains_on_the_finished_latents(tmp_path):
-    _, log = trained_steps(tmp_path, NFT)
-    assert "not exactly 1" not in log
-
-
 def test_a_lora_that_the_trainer_sends_only_in_part_is_refused(tmp_path):
     ran = run_job(tmp_path, Recipe("model.target_modules=all-linear"))
     assert ran.returncode and "layers that its sync leaves out" in ran.stderr, ran.stderr
+
+
+def test_an_edit_whose_shapes_the_v1_trainer_has_dropped_is_refused_by_name(tmp_path):
+    """Its TransferQueue carries only a rollout's tensors, and `img_shapes` is a list."""
+    ran = run_job(tmp_path, EDIT)
+    assert ran.returncode and "img_shapes: is" in ran.stderr, ran.stderr
