@@ -16,6 +16,9 @@ _RESCALE = 0.7
 
 
 class StockLtx2(trainers.Stock):
+    # A perturbed block branches on a tensor.
+    is_one_graph = False
+
     def __init__(self, policy: Any, checkpoint: Path) -> None:
         super().__init__(policy, checkpoint)
         self.pipeline = OneState(self.pipeline)

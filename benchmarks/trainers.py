@@ -120,6 +120,8 @@ class Step(NamedTuple):
 class Stock(Trainer):
     """The stock pipeline with an SDE step in its scheduler. It takes its old log-probs from its own rollouts."""
 
+    is_one_graph = True
+
     def __init__(self, policy: Any, checkpoint: Path) -> None:
         super().__init__(policy)
         diffusers.logging.set_verbosity_error()
@@ -133,7 +135,7 @@ class Stock(Trainer):
         """Once for all blocks and prompt lengths, as diffusers advises."""
         torch._dynamo.config.recompile_limit = 64
         for block in self.policy.transformer_blocks:
-            block.compile(backend=backend, fullgraph=True, dynamic=True)
+            block.compile(backend=backend, fullgraph=self.is_one_graph, dynamic=True)
 
     def roll_out(self, requests: Requests, done: Iteration) -> list[tuple[Step, Tensor]]:
         window = []

@@ -133,7 +133,8 @@ class RolloutServer:
         served = self._capabilities
         has_sound = served.HasField("audio")
         asked = sampling.keywords(theirs, self._algorithm, self._defaults, ltx2.KEYS if has_sound else ())
-        request = fields.prompts(sent, served) | asked | sampling.scales(asked, served) | {"priority": priority or None}
+        asked["priority"] = priority or None
+        request = fields.prompts(sent, served) | asked | sampling.scales(asked, served)
         if has_sound:
             if self._algorithm != "flow_grpo" or self._names_media:
                 raise invalid("algorithm", "must be verl-omni 0.2's flow_grpo for a model with sound")
