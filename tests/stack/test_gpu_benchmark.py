@@ -90,7 +90,7 @@ def test_a_default_run_goes_on_where_earlier_ones_stopped_and_adds_to_their_resu
 
 
 def test_the_main_question_comes_first_and_what_failed_last():
-    assert results.unfinished({}, PARTS)[:3] == ["qwen", "stock_qwen", "compiled_qwen"]
+    assert results.unfinished({}, PARTS)[:4] == ["qwen", "int8_qwen", "stock_qwen", "compiled_qwen"]
     assert results.unfinished({"a": {"error": "hung"}, "b": {}}, ["a", "b", "c"]) == ["c", "a"]
 
 

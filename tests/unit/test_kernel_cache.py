@@ -22,7 +22,7 @@ import ctypes, pathlib, runpy, sys
 if sys.argv[2] == "full":
     write = pathlib.Path.write_bytes
     pathlib.Path.write_bytes = lambda file, data: write(file, data[:99]) and write(pathlib.Path("/dev/full"), data)
-library = runpy.run_path(sys.argv[1])["load"]("rowwise.c", *sys.argv[3:])
+library = runpy.run_path(sys.argv[1])["load"]("rowwise.c", "-DNUMBER_BYTES=4", *sys.argv[3:])
 x, update, gate, y = ((ctypes.c_float * 1)(number) for number in (1, 2, 3, 0))
 library.add_gated(x, update, gate, (ctypes.c_int64 * 1)(0), y, *[ctypes.c_int64(1)] * 3)
 print(y[0])
