@@ -81,7 +81,7 @@ RECIPES = {
     ),
     "ltx2": Recipe(
         """
-        rollout.agent.default_agent_loop=ltx2_diffusion_single_turn_agent rollout.pipeline.output_type=pt
+        rollout.pipeline.output_type=pt
         rollout.pipeline.true_cfg_scale=1.0 rollout.pipeline.guidance_scale=4.0 rollout.pipeline.num_frames=9
         rollout.algo.sde_type=cps rollout.algo.sde_contiguous=false rollout.algo.sde_window_seed=42
         actor.fsdp_config.wrap_policy.transformer_layer_cls_to_wrap=[LTX2VideoTransformerBlock]
