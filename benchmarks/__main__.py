@@ -31,7 +31,12 @@ RELEASE = "e883b29"
 
 
 def main(
-    names: list[str], rounds: int, workload: iteration.Workload, folder: Path, closing: contextlib.ExitStack
+    names: list[str],
+    rounds: int,
+    compiled: bool,
+    workload: iteration.Workload,
+    folder: Path,
+    closing: contextlib.ExitStack,
 ) -> None:
     details = []
 
@@ -58,9 +63,9 @@ def main(
     # Its tiny VAE makes a token of 8×8 pixels, and a step has four branches.
     clips = dataclasses.replace(workload, side=workload.side // 4, requests=1, outputs=1)
     workloads: dict[str, tuple[str, Callable[[], str]]] = {
-        "qwen": (workload.describe(qwen), lambda: iteration.race(qwen, workload, folder / "qwen", rounds)),
-        "sd3": (workload.describe(sd3), lambda: iteration.race(sd3, workload, folder / "sd3", rounds)),
-        "ltx2": (clips.describe(ltx2), lambda: iteration.race(ltx2, clips, folder / "ltx2", rounds)),
+        "qwen": (workload.describe(qwen), lambda: iteration.race(qwen, workload, folder / "qwen", rounds, compiled)),
+        "sd3": (workload.describe(sd3), lambda: iteration.race(sd3, workload, folder / "sd3", rounds, compiled)),
+        "ltx2": (clips.describe(ltx2), lambda: iteration.race(ltx2, clips, folder / "ltx2", rounds, compiled)),
         "host": (
             f"The host's time for a pass of full-size Qwen-Image with a LoRA, launches stubbed, against `{RELEASE}`",
             lambda: host_time.race(RELEASE, 3 * rounds),
@@ -103,9 +108,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="the first column's names (default: all)")
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--eager-stock", action="store_true", help="leave out compiled stock, which is slow to start")
     sizes = parser.add_argument_group("the size of the `qwen`, `sd3` and `ltx2` rows")
     for field in dataclasses.fields(iteration.Workload):
         sizes.add_argument(f"--{field.name}", type=int, default=field.default, help="(default: %(default)s)")
     flags = vars(parser.parse_args())
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as opened:
-        main(flags.pop("names"), flags.pop("rounds"), iteration.Workload(**flags), Path(scratch), opened)
+        chosen = flags.pop("names"), flags.pop("rounds"), not flags.pop("eager_stock")
+        main(*chosen, iteration.Workload(**flags), Path(scratch), opened)
